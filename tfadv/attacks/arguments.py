@@ -1,0 +1,129 @@
+"""Reading and checking what users pass to an attack."""
+
+import math
+import numbers
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfadv.engine.tensors import expand_like, require
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def amount(name: str, value: Any, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most or math.isinf(value):
+        limit = "of at least 0" if math.isinf(most) else f"from 0 to {most}"
+        raise ValueError(f"{name} must be one finite number {limit}, not {value!r}.")
+    return float(value)
+
+
+def norm_name(norm: Any) -> str:
+    name = {"inf": "inf", "linf": "inf", "2": "2", "2.0": "2", "l2": "2"}.get(str(norm).lower())
+    if name is None:
+        raise ValueError(f'norm must be "inf" or 2, not {norm!r}.')
+    return name
+
+
+def bounds(value_range: Any) -> tuple[Any, Any]:
+    """Returns `(low, high)`, each a float or a list with one float for each channel."""
+    try:
+        low, high = np.broadcast_arrays(*(np.asarray(end, float) for end in value_range))
+        valid = low.ndim <= 1 and np.isfinite([low, high]).all() and (low < high).all()
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise ValueError(
+            "value_range must be (low, high) with low < high, such as (0, 255) or (0, 1); each may also be one number "
+            f"for each channel. Got {value_range!r}."
+        )
+    return low.tolist(), high.tolist()
+
+
+def check_budget(epsilon: Any, value_range: tuple[Any, Any], norm: str) -> None:
+    """Catches an epsilon that is in other units than the inputs."""
+    width = float(np.max(np.subtract(value_range[1], value_range[0])))
+    largest = tf.reduce_max(epsilon)
+    require(tf.math.is_finite(epsilon) & (epsilon >= 0), "epsilon must be finite and at least 0, not {}.", epsilon)
+    if norm == "inf":
+        require(
+            largest <= width,
+            f"epsilon={{}} exceeds the whole value_range {value_range}. It is in the input's own units: if you counted "
+            "in 0..255, use {}.",
+            largest,
+            largest * width / 255,
+        )
+
+
+def warn_of_tiny_budget(epsilon: float, value_range: tuple[Any, Any]) -> None:
+    if value_range == (0, 255) and 0 < epsilon < 0.1:
+        message = f"epsilon={epsilon:g} is a tiny share of 0..255. If you counted in 0..1, use {255 * epsilon:.3g}."
+        warnings.warn(message, stacklevel=5)
+
+
+def check_inputs(x: tf.Tensor, value_range: tuple[Any, Any]) -> None:
+    low, high = (np.asarray(end, np.float32) for end in value_range)
+    if low.ndim and x.shape[-1] != low.size:
+        raise ValueError(f"value_range has {low.size} channels, but the inputs' last axis has {x.shape[-1]}.")
+    require(tf.math.is_finite(x), "The inputs hold NaN or infinite values.")
+    axes = list(range(x.shape.rank - low.ndim))
+    least, most = tf.reduce_min(x, axes), tf.reduce_max(x, axes)
+    slack = 1e-5 * (high - low)
+    require(
+        (least >= low - slack) & (most <= high + slack),
+        f"The inputs range from {{}} to {{}}, outside value_range={value_range}. Give the range that they are really "
+        "in, which is (0, 255) for image files, and pass any normalisation as preprocess=.",
+        least,
+        most,
+    )
+    if high.min() >= 255:
+        most, least = tf.reduce_max(most), tf.reduce_min(least)
+        fractional = tf.reduce_any(tf.reshape(x, [-1])[:65536] % 1 != 0) | (most % 1 != 0)
+        require(
+            ~((most <= 1) & (least >= -1) & fractional),
+            f"The inputs are fractions from {{}} to {{}}, but value_range={value_range}. You probably need "
+            "value_range=(0, 1) or (-1, 1), with epsilon in those units.",
+            least,
+            most,
+        )
+
+
+def per_example(name: str, value: Any, x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Returns one value for each example, from a scalar or from as many values."""
+    values, batch = tf.reshape(tf.cast(value, dtype), [-1]), tf.shape(x)[0]
+    require(
+        (tf.size(values) == 1) | (tf.size(values) == batch),
+        f"{name} must be one number, or one for each of the {{}} examples, but has {{}}.",
+        batch,
+        tf.size(values),
+    )
+    return tf.broadcast_to(values, [batch])
+
+
+def allowed_region(region: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor | None:
+    """Combines `region` and `lengths` into zeros and ones that have a batch axis and broadcast to `x`."""
+    if region is not None:
+        region = tf.cast(_align(tf.cast(region, tf.float32), x) != 0, tf.float32)
+        region = tf.broadcast_to(region, tf.concat([tf.shape(x)[:1], tf.shape(region)[1:]], 0))
+    if lengths is None:
+        return region
+    steps = tf.shape(x)[1]
+    require((lengths > 0) & (lengths <= steps), "lengths must be from 1 to the padded length {}: {}.", steps, lengths)
+    unpadded = expand_like(tf.sequence_mask(lengths, steps, tf.float32), x)
+    return unpadded if region is None else region * unpadded
+
+
+def _align(region: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Adds the channel axis, the batch axis or both to a region that lacks them."""
+    channel = [region[..., None]] if x.shape.rank > 2 else []
+    for candidate in (region, *channel, region[None], region[None, ..., None]):
+        sizes = zip(candidate.shape, x.shape, strict=False)
+        if candidate.shape.rank == x.shape.rank and all(a in (1, b, None) or b is None for a, b in sizes):
+            return candidate
+    raise ValueError(f"A region of shape {region.shape} does not fit inputs of shape {x.shape}.")

@@ -1,0 +1,187 @@
+"""The Neural Representation Distortion Method."""
+
+import dataclasses
+import importlib.resources
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfadv.attacks import arguments
+from tfadv.attacks.base import Attack, Batch
+from tfadv.engine import device, updates, views
+from tfadv.engine.loop import Search
+from tfadv.engine.tensors import in_chunks, require
+from tfadv.features import custom
+from tfadv.features.base import Features
+from tfadv.features.vgg16 import VGG16
+from tfadv.objectives.distortion import Distortion
+
+# VGG16's gradient takes about 2 kB for each pixel that it sees.
+MAX_FEATURE_PIXELS = 4_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """NRDM's settings. The defaults are Algorithm 1 of the paper.
+
+    Attributes:
+        step_size: a constant step, in the input's units. It takes the place of `relative_step`.
+        relative_step: the first and the last step, as shares of epsilon.
+        momentum: the decay of the sum of past gradients.
+        sizes: features are taken on the image shrunk to these sides, in turn. `None` keeps its size.
+        diversity: the probability of a random shrink and shift on each step.
+        desaturation: the share of the gradient's colour that is removed.
+        channel_weights: one weight for each feature channel.
+    """
+
+    step_size: float | None = None
+    relative_step: tuple[float, ...] = (1.0, 1.0)
+    momentum: float = 0.0
+    sizes: tuple[int, ...] | None = None
+    diversity: float = 0.0
+    desaturation: float = 0.0
+    channel_weights: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        def check(name: str, read: Callable[[str, Any], Any], many: bool = False) -> None:
+            if (value := getattr(self, name)) is not None:
+                value = tuple(read(name, item) for item in np.ravel(value).tolist()) if many else read(name, value)
+                object.__setattr__(self, name, value)
+
+        for name in ("step_size", "momentum"):
+            check(name, arguments.amount)
+        for name in ("diversity", "desaturation"):
+            check(name, lambda name, value: arguments.amount(name, value, 1))
+        for name in ("relative_step", "channel_weights"):
+            check(name, arguments.amount, many=True)
+        check("sizes", lambda name, value: arguments.whole_number(name, value, 1), many=True)
+        if self.step_size == 0 or not any(self.relative_step) or len(self.relative_step) != 2:
+            raise ValueError("step_size must be above 0, and relative_step a pair (first, last) that is not all 0.")
+
+    def view(self) -> views.View:
+        view = views.Scales(self.sizes) if self.sizes else views.View()
+        return views.Diverse(self.diversity, view) if self.diversity else view
+
+    def update(self) -> updates.Update:
+        step = updates.fixed_step(self.step_size) if self.step_size else updates.relative_step(*self.relative_step)
+        return updates.chain(
+            updates.desaturate(self.desaturation), updates.momentum(self.momentum), updates.steepest(), step
+        )
+
+
+def _preset(name: str, features: Any, network: Features, value_range: Any) -> tuple[int, dict[str, Any]]:
+    """Returns a preset's number of steps and its settings."""
+    low, high = arguments.bounds(value_range)
+    default: dict[str, Any] = {"relative_step": (1, 0.25), "momentum": 0.5}
+    if isinstance(network, VGG16):
+        default.update(sizes=(128, 160, 192), desaturation=0.5)
+        if isinstance(features, str) and network.layer == "conv3_3":  # They were fitted for these very filters.
+            with importlib.resources.files("tfadv.features").joinpath("conv3_3_channel_weights.txt").open() as file:
+                default.update(channel_weights=np.loadtxt(file))
+    presets: dict[str, tuple[int, dict[str, Any]]] = {
+        "default": (10, default),
+        "paper": (100, {}),
+        "paper-dim": (100, {"momentum": 1, "diversity": 0.7}),
+        "ssp": (100, {"step_size": np.max(np.subtract(high, low)) / 100}),
+    }
+    if name not in presets:
+        raise ValueError(f"NRDM has no preset {name!r}. Choose from: {', '.join(presets)}.")
+    return presets[name]
+
+
+@keras.saving.register_keras_serializable("tfadv")
+class NRDM(Attack):
+    """Perturbs images so that their VGG16 features move as far as possible. It needs no victim and no labels.
+
+    Maximises `|F(x') - F(x)|` subject to `|x' - x| <= epsilon`, from a random start.
+
+    >>> nrdm = tfadv.NRDM(epsilon=16, value_range=(0, 255))
+    >>> adversarial = nrdm(images)
+
+    Reference: "Task-generalizable Adversarial Attack based on Perceptual Metric".
+
+    Args:
+        epsilon, value_range, norm, seed: as for every `Attack`.
+        preset: `"default"`, `"paper"`, `"paper-dim"` or `"ssp"`.
+        steps: replaces the preset's number of gradients.
+        features: a layer of the built-in VGG16, a model whose output to distort, or `(model, layer name)`.
+        preprocess: maps images to what a `features` model expects.
+        weights: a local safetensors file for the built-in VGG16, in place of the download.
+        **kwargs: any field of `Recipe`, to replace the preset's, and Keras's layer arguments.
+    """
+
+    _any_size = True
+
+    def __init__(
+        self,
+        *,
+        epsilon: float,
+        value_range: Any,
+        preset: str = "default",
+        steps: int | None = None,
+        features: Any = "conv3_3",
+        preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        weights: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        network = custom.resolve(features, preprocess, weights)
+        preset_steps, settings = _preset(preset, features, network, value_range)
+        given = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in kwargs}
+        steps = preset_steps if steps is None else steps
+        super().__init__(epsilon=epsilon, value_range=value_range, steps=steps, **kwargs)
+        self._recipe = Recipe(**{**settings, **given})
+        self._features = network
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    def call(
+        self,
+        inputs: tf.Tensor,
+        labels: Any = None,
+        *,
+        epsilon: Any = None,
+        seed: Any = None,
+        region: tf.Tensor | None = None,
+        training: bool | None = None,
+    ) -> tf.Tensor:
+        """Attacks a batch of images. `labels` are ignored, so that NRDM can stand in for any other attack."""
+        if inputs.shape.rank != 4 or inputs.shape[-1] is None or 0 in inputs.shape[1:]:
+            raise ValueError(
+                f"NRDM needs images of shape (batch, height, width, channels), not {inputs.shape}. Use image[None] for "
+                "a single image, and images[..., None] for grey ones without a channel axis."
+            )
+        require(
+            self._pixels(inputs) <= MAX_FEATURE_PIXELS,
+            f"These settings take features at full size, which is limited to {MAX_FEATURE_PIXELS:,} pixels; the image "
+            "has {}. Use the default preset or sizes=, or shrink the image.",
+            self._pixels(inputs),
+        )
+        return self._perturb(inputs, epsilon=epsilon, seed=seed, region=region, training=training)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **dataclasses.asdict(self.recipe), **self._features.get_config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        # A config holds resolved settings. One that it lacks must stay neutral, whatever the default has become.
+        return cls(**{"preset": "paper", **config})
+
+    def _network(self) -> Features:
+        return self._features
+
+    def _pixels(self, images: tf.Tensor) -> tf.Tensor:
+        size = self._features.size
+        return tf.constant(size[0] * size[1]) if size else self.recipe.view().pixels(images)
+
+    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        low, high = self._limits(tf.float32)
+        objective = Distortion(self._features, low, high, self.recipe.channel_weights)
+        search = Search(objective, self.recipe.update(), self.recipe.view(), random_start=True)
+        size = device.current().chunk_size(tf.shape(batch.x)[0], self._pixels(batch.x))
+        return in_chunks(lambda chunk: search.run(self._ball(chunk, dtype), chunk.keys, steps), batch, size)

@@ -1,0 +1,135 @@
+"""The allowed set: a ball around the clean input, cut to the value range, the region and the grid of values."""
+
+import abc
+import dataclasses
+from typing import Self
+
+import ml_dtypes
+import tensorflow as tf
+
+from tfadv.engine import randomness
+from tfadv.engine.tensors import divide_by, example_axes, expand_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Ball(abc.ABC):
+    """The inputs that an attack may return.
+
+    Attributes:
+        centre: the clean batch, in float32.
+        radius: one epsilon for each example.
+        low, high: the value range, as scalars or along the last axis.
+        region: 1 where the input may change and 0 elsewhere; `None` allows everything.
+        grid: changes must be whole multiples of this; `None` allows any.
+        dtype: the type that the result is returned in.
+    """
+
+    centre: tf.Tensor
+    radius: tf.Tensor
+    low: tf.Tensor
+    high: tf.Tensor
+    region: tf.Tensor | None = None
+    grid: float | None = None
+    dtype: tf.DType = tf.float32
+
+    @staticmethod
+    @abc.abstractmethod
+    def norm(change: tf.Tensor) -> tf.Tensor:
+        """The size of each example's change."""
+
+    @abc.abstractmethod
+    def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
+        """The change of size 1 that gains most along `gradient`."""
+
+    @abc.abstractmethod
+    def _shrink(self, change: tf.Tensor) -> tf.Tensor:
+        """The nearest change whose size is at most the radius."""
+
+    @abc.abstractmethod
+    def _noise(self, keys: tf.Tensor) -> tf.Tensor:
+        """A change drawn uniformly from the ball of radius 1."""
+
+    @abc.abstractmethod
+    def _round_inside(self, change: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        """Whole numbers near `change` whose size is at most `radius`."""
+
+    def with_radius(self, radius: tf.Tensor) -> Self:
+        return dataclasses.replace(self, radius=radius)
+
+    def restrict(self, change: tf.Tensor) -> tf.Tensor:
+        return change if self.region is None else change * self.region
+
+    def project(self, x: tf.Tensor) -> tf.Tensor:
+        moved = self.centre + self._shrink(self.restrict(x - self.centre))
+        # An input may lie a rounding error outside the range. It must not be moved for that.
+        return tf.maximum(tf.minimum(moved, tf.maximum(self.high, self.centre)), tf.minimum(self.low, self.centre))
+
+    def sample(self, keys: tf.Tensor) -> tf.Tensor:
+        noise = tf.ensure_shape(self._noise(keys), self.centre.shape)
+        return self.project(self.centre + noise * expand_like(self.radius, noise))
+
+    def snap(self, x: tf.Tensor) -> tf.Tensor:
+        """Moves `x`, a point of the set, to a point of the set that can be stored exactly."""
+        if self.grid is not None:
+            change = self._round_inside((x - self.centre) / self.grid, self.radius / self.grid)
+            least = tf.minimum(tf.math.ceil((self.low - self.centre) / self.grid), 0)
+            most = tf.maximum(tf.floor((self.high - self.centre) / self.grid), 0)
+            x = self.centre + tf.clip_by_value(change, least, most) * self.grid
+        if self.dtype in (tf.float16, tf.bfloat16):
+            change = x - self.centre
+            spacing = tf.abs(x) * float(ml_dtypes.finfo(self.dtype.as_numpy_dtype).eps)
+            for candidate in (x - tf.sign(change) * spacing, self.centre):
+                stored = tf.cast(tf.cast(x, self.dtype), tf.float32)
+                x = tf.where(tf.abs(stored - self.centre) <= tf.abs(change), stored, candidate)
+        return x
+
+
+class LinfBall(Ball):
+    @staticmethod
+    def norm(change: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(tf.abs(change), example_axes(change))
+
+    def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
+        return tf.sign(gradient)
+
+    def _shrink(self, change: tf.Tensor) -> tf.Tensor:
+        radius = expand_like(self.radius, change)
+        return tf.maximum(tf.minimum(change, radius), -radius)
+
+    def _noise(self, keys: tf.Tensor) -> tf.Tensor:
+        return 2 * randomness.uniform(keys, 0, tf.shape(self.centre)[1:]) - 1
+
+    def _round_inside(self, change: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        return self.with_radius(tf.floor(radius))._shrink(tf.round(change))
+
+
+class L2Ball(Ball):
+    @staticmethod
+    def norm(change: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(tf.reduce_sum(tf.square(change), example_axes(change)))
+
+    def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
+        gradient = divide_by(gradient, LinfBall.norm(gradient))  # Squares of tiny gradients would underflow.
+        return divide_by(gradient, self.norm(gradient))
+
+    def _shrink(self, change: tf.Tensor) -> tf.Tensor:
+        return change * expand_like(tf.minimum(divide_by(self.radius, self.norm(change)), 1), change)
+
+    def _noise(self, keys: tf.Tensor) -> tf.Tensor:
+        noise = self.restrict(randomness.normal(keys, 0, tf.shape(self.centre)[1:]))
+        dimensions = tf.reduce_sum(self.restrict(tf.ones_like(noise)), example_axes(noise))
+        return self.steepest(noise) * expand_like(randomness.uniform(keys, -1, []) ** (1 / dimensions), noise)
+
+    def _round_inside(self, change: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        # Plain rounding can leave the ball, and truncation erases changes below 1. Search for the threshold
+        # between the two that spends the most of the budget.
+        def rounded(threshold: tf.Tensor) -> tf.Tensor:
+            return tf.sign(change) * tf.floor(tf.abs(change) + expand_like(threshold, change))
+
+        threshold = tf.zeros_like(radius)
+        for bit in range(1, 11):
+            threshold += tf.where(self.norm(rounded(threshold + 0.5**bit)) <= radius, 0.5**bit, 0.0)
+        return rounded(threshold)
+
+
+BALLS: dict[str, type[Ball]] = {"inf": LinfBall, "2": L2Ball}

@@ -1,0 +1,76 @@
+"""How each device is compiled for. Every such choice is made here.
+
+The loop itself always stays a graph `while_loop`: on a CPU, a convolution inside an XLA loop is many times slower.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+# Pixels that the feature network sees at once. On a CPU, more than one photo's activations no longer fit the cache.
+_CPU_PIXELS = 160 * 160
+_GPU_PIXELS = 64 * 300 * 300
+
+
+class Device(enum.Enum):
+    CPU = "cpu"
+    GPU = "gpu"
+
+    @property
+    def winograd(self) -> bool:
+        """Whether to use our own 3x3 convolution. A GPU has cuDNN's."""
+        return self is Device.CPU
+
+    def chunk_size(self, examples: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+        """How many examples of `pixels` pixels to run together. XLA compiles once for each answer."""
+        if self is Device.CPU:  # Independent of `examples`, so that batching cannot change a single bit.
+            return tf.clip_by_value(_CPU_PIXELS // pixels, 1, 8)
+        powers = tf.constant([2**power for power in range(16)])
+        return tf.minimum(tf.reduce_min(tf.where(powers >= examples, powers, 2**15)), _GPU_PIXELS // pixels + 1)
+
+
+def current() -> Device:
+    return Device.GPU if tf.config.get_visible_devices("GPU") else Device.CPU
+
+
+class Graph:
+    """A `tf.function` that serves every batch size with one trace, and is hidden from Keras's tracking.
+
+    Args:
+        function: takes nests of tensors and of plain values.
+        any_size: leave every axis but the last unknown. Otherwise an axis becomes unknown once it has varied.
+        xla: compile with XLA. The function must then hold no loop, and draw no random numbers.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, any_size: bool = False, xla: bool = False) -> None:
+        self._function = tf.function(function, jit_compile=xla or None, autograph=False)
+        self._any_size = any_size
+        self._traces: dict[str, tuple[list[tf.TensorShape], Any]] = {}
+
+    @property
+    def trace_count(self) -> int:
+        return self._function.experimental_get_tracing_count()
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = tf.nest.flatten(args)
+        kind = str(tf.nest.map_structure(self._kind, args))
+        shapes = [self._relax(x.shape) if tf.is_tensor(x) else tf.TensorShape([]) for x in leaves]
+        known, trace = self._traces.get(kind, (shapes, None))
+        shapes = [old.most_specific_compatible_shape(new) for old, new in zip(known, shapes, strict=True)]
+        if trace is None or shapes != known:
+            specs = [tf.TensorSpec(s, x.dtype) if tf.is_tensor(x) else x for x, s in zip(leaves, shapes, strict=True)]
+            trace = self._function.get_concrete_function(*tf.nest.pack_sequence_as(args, specs))
+            self._traces[kind] = shapes, trace
+        return trace(*args)
+
+    def _kind(self, x: Any) -> Any:
+        """What two arguments must have in common to share a trace."""
+        if not tf.is_tensor(x):
+            return x
+        return x.dtype, self._relax(x.shape) if self._any_size else x.shape.rank
+
+    def _relax(self, shape: tf.TensorShape) -> tf.TensorShape:
+        unknown = max(shape.rank - 1, 1) if self._any_size else 1
+        return tf.TensorShape([None if axis < unknown else size for axis, size in enumerate(shape)])

@@ -1,0 +1,74 @@
+"""Updates turn a gradient into a step. Each is a pure pair of functions with explicit state, and they chain."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfadv.engine.constraints import Ball
+from tfadv.engine.tensors import divide_by, example_axes, expand_like
+
+
+class Update(NamedTuple):
+    """`init(x)` gives the first state; `apply(direction, state, ball, progress)` gives `(direction, state)`.
+
+    `progress` runs from 0 on the first step to 1 on the last.
+    """
+
+    init: Callable[[tf.Tensor], Any]
+    apply: Callable[[tf.Tensor, Any, Ball, tf.Tensor], tuple[tf.Tensor, Any]]
+
+
+def chain(*updates: Update) -> Update:
+    """Applies `updates` in order. MI-FGSM's rule is `chain(momentum(1), steepest(), fixed_step(size))`."""
+
+    def apply(direction: tf.Tensor, states: Any, ball: Ball, progress: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        new_states = []
+        for update, state in zip(updates, states, strict=True):
+            direction, state = update.apply(direction, state, ball, progress)
+            new_states.append(state)
+        return direction, tuple(new_states)
+
+    return Update(lambda x: tuple(update.init(x) for update in updates), apply)
+
+
+def _stateless(function: Callable[[tf.Tensor, Ball, tf.Tensor], tf.Tensor]) -> Update:
+    return Update(lambda x: (), lambda direction, state, ball, progress: (function(direction, ball, progress), state))
+
+
+def momentum(decay: float) -> Update:
+    """`m = decay * m + g / sum(|g|)`, equation 3 of the NRDM paper. A decay of 0 keeps no state."""
+
+    def apply(gradient: tf.Tensor, past: tf.Tensor, ball: Ball, progress: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        total = decay * past + divide_by(gradient, tf.reduce_sum(tf.abs(gradient), example_axes(gradient)))
+        return total, total
+
+    return Update(tf.zeros_like, apply) if decay else chain()
+
+
+def desaturate(amount: float) -> Update:
+    """Moves the direction this share of the way to its mean over the colour channels."""
+
+    def apply(direction: tf.Tensor, ball: Ball, progress: tf.Tensor) -> tf.Tensor:
+        return (1 - amount) * direction + amount * tf.reduce_mean(direction, -1, keepdims=True)
+
+    return _stateless(apply) if amount else chain()
+
+
+def steepest() -> Update:
+    """The sign of the direction in an L-inf ball, and the direction over its length in an L2 ball."""
+    return _stateless(lambda direction, ball, progress: ball.steepest(direction))
+
+
+def fixed_step(size: float) -> Update:
+    """Scales by `size`, in the input's units."""
+    return _stateless(lambda direction, ball, progress: size * direction)
+
+
+def relative_step(first: float, last: float) -> Update:
+    """Scales by a share of each example's epsilon that moves in a line from `first` to `last`."""
+
+    def apply(direction: tf.Tensor, ball: Ball, progress: tf.Tensor) -> tf.Tensor:
+        return direction * expand_like(ball.radius * (first + (last - first) * progress), direction)
+
+    return _stateless(apply)

@@ -1,0 +1,31 @@
+"""What NRDM needs of a feature network."""
+
+import abc
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+class Features(abc.ABC):
+    """Maps images to activations."""
+
+    # Whether XLA should compile the network, and `size` if it accepts one image size only.
+    fusable = False
+    size: tuple[int, int] | None = None
+
+    @abc.abstractmethod
+    def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        """Returns the activations for `images`, whose values range from `low` to `high`."""
+
+    @abc.abstractmethod
+    def get_config(self) -> dict[str, Any]:
+        """The arguments of `NRDM` that rebuild this network."""
+
+    @abc.abstractmethod
+    def get_weights(self) -> list[np.ndarray]:
+        """The arrays that a saved layer holds."""
+
+    @abc.abstractmethod
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        """Restores what `get_weights` returned."""

@@ -1,0 +1,80 @@
+"""Features from a user's own model, and the reading of NRDM's `features` argument."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfadv.engine import views
+from tfadv.features import vgg16_weights
+from tfadv.features.base import Features
+from tfadv.features.vgg16 import VGG16
+from tfadv.victims.victim import Victim
+
+
+class ModelFeatures(Features):
+    """The output of any model. Images reach it in their own units, resized if it accepts one size only."""
+
+    def __init__(self, victim: Victim) -> None:
+        self._victim = victim
+        inputs = getattr(victim.model, "inputs", None)
+        self._shape = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
+        if None not in self._shape[1:3]:
+            self.size = self._shape[1], self._shape[2]
+
+    def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        if self.size is not None:
+            images = tf.ensure_shape(views.resize(images, *self.size), [None, *self.size, None])
+        if images.shape[-1] == 1 and self._shape[-1] == 3:
+            images = tf.image.grayscale_to_rgb(images)
+        return self._victim(images)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"features": self._victim.model, "preprocess": self._victim.preprocess}
+
+    def get_weights(self) -> list[np.ndarray]:
+        return self._victim.get_weights()
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        self._victim.set_weights(weights)
+
+
+def resolve(
+    features: Any, preprocess: Callable[[tf.Tensor], tf.Tensor] | None, weights: str | os.PathLike[str] | None
+) -> Features:
+    """Turns a VGG16 layer's name, a model, or a `(model, layer name)` pair into a feature network."""
+    if isinstance(features, str):
+        layer = vgg16_weights.KERAS_LAYERS.get(features, features)
+        if layer not in vgg16_weights.LAYERS:
+            raise ValueError(f"VGG16 has no layer {features!r}. Choose from: {', '.join(vgg16_weights.LAYERS)}.")
+        if preprocess is not None:
+            raise ValueError("The built-in VGG16 does its own preprocessing. preprocess= goes with features=model.")
+        load = functools.partial(vgg16_weights.from_checkpoint, layer, weights)
+        network = VGG16(layer, load)
+        if weights is not None:  # A wrong path should fail here, and not at the first call.
+            network.get_weights()
+        return network
+    if weights is not None:
+        raise ValueError("weights= is for the built-in VGG16. A model given as features= brings its own.")
+
+    model, name = features if isinstance(features, tuple | list) else (features, None)
+    name = name.name if isinstance(name, keras.Layer) else name
+    if _is_keras_vgg16(model):
+        name = name or (model.layers[-1].name if model.layers[-1].name in vgg16_weights.KERAS_LAYERS else "block3_conv3")
+        if preprocess is None and name in vgg16_weights.KERAS_LAYERS:
+            layer = vgg16_weights.KERAS_LAYERS[name]
+            return VGG16(layer, functools.partial(vgg16_weights.from_keras, model, layer))
+        if preprocess is None:
+            raise ValueError(f"Keras's VGG16 needs preprocess= for {name!r}, which is not one of its convolutions.")
+    if name is not None:
+        model = keras.Model(model.inputs[0], model.get_layer(name).output)
+    return ModelFeatures(Victim(model, preprocess))
+
+
+def _is_keras_vgg16(model: Any) -> bool:
+    layers = getattr(model, "layers", [])
+    return getattr(model, "name", "") == "vgg16" and len(layers) > 1 and layers[1].name == "block1_conv1"

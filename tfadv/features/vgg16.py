@@ -1,0 +1,86 @@
+"""VGG16 up to a chosen convolution, on the fastest path that the device has."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfadv.engine import device
+from tfadv.features import vgg16_weights, winograd
+from tfadv.features.base import Features
+
+
+class VGG16(Features):
+    """The activations of `layer`, after its ReLU, for grey or RGB images.
+
+    Args:
+        layer: from `"conv1_1"` to `"conv5_3"`.
+        load: returns the weights. It runs on first use, so that a layer that is being restored downloads nothing.
+    """
+
+    fusable = True
+
+    def __init__(self, layer: str, load: Callable[[], list[np.ndarray]]) -> None:
+        self.layer = layer
+        self.device = device.current()
+        self._load = load
+
+    def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        if images.shape[-1] not in (1, 3):
+            raise ValueError(
+                f"VGG16 needs grey or RGB images with their channels last, but these have {images.shape[-1]} channels. "
+                "Drop an alpha channel, or move the channels to the last axis."
+            )
+        mean, convolutions = self._tensors
+        x = (images - low) / (high - low) - mean
+        missing = tf.maximum(2 ** (int(self.layer[4]) - 1) - tf.shape(x)[1:3], 0)  # Pooling must leave one pixel.
+        x = tf.pad(x, [[0, 0], [0, missing[0]], [0, missing[1]], [0, 0]])
+        x = tf.ensure_shape(x, [None, None, None, 3])
+        names = vgg16_weights.up_to(self.layer)
+        for index, (kernel, bias) in enumerate(convolutions):
+            fast = isinstance(kernel, winograd.Filters)
+            x = winograd.conv2d(x, kernel) if fast else tf.nn.conv2d(x, kernel, 1, "SAME")
+            if index + 1 < len(names) and names[index + 1].endswith("_1"):
+                x = winograd.max_pool(x)  # Pooling before the ReLU gives the same result with a quarter of its work.
+            x = tf.nn.relu(x + bias)
+        return x
+
+    def get_config(self) -> dict[str, Any]:
+        return {"features": self.layer}
+
+    def get_weights(self) -> list[np.ndarray]:
+        return self._weights
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        self._weights = weights
+        for derived in ("_tensors", "_identity"):
+            self.__dict__.pop(derived, None)
+
+    # Equal networks share their compiled programs.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, VGG16) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @functools.cached_property
+    def _weights(self) -> list[np.ndarray]:
+        return self._load()
+
+    @functools.cached_property
+    def _identity(self) -> tuple[device.Device, bytes]:
+        return self.device, hashlib.sha256(b"".join(array.tobytes() for array in self._weights)).digest()
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[tf.Tensor, list[tuple[Any, tf.Tensor]]]:
+        def prepare(kernel: np.ndarray) -> Any:
+            # With three input channels there is too little arithmetic to pay for Winograd's transforms.
+            return winograd.transform(kernel) if self.device.winograd and kernel.shape[2] > 3 else tf.constant(kernel)
+
+        mean, *arrays = self._weights
+        with tf.init_scope():  # Made once, and not copied into each graph.
+            pairs = zip(arrays[::2], arrays[1::2], strict=True)
+            return tf.constant(mean), [(prepare(kernel), tf.constant(bias)) for kernel, bias in pairs]

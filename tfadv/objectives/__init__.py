@@ -1,0 +1,1 @@
+"""Objectives: the scores that attacks raise."""

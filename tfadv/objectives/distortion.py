@@ -1,0 +1,49 @@
+"""Neural representation distortion: the squared distance between clean and perturbed features."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfadv.engine import device
+from tfadv.engine.loop import Objective, differentiate
+from tfadv.features.base import Features
+
+
+class _Program(NamedTuple):
+    features: Callable[..., tf.Tensor]
+    gradient: Callable[..., tf.Tensor]
+
+
+class Distortion(Objective):
+    """`sum(weights * (features(x) - features(clean)) ** 2)`, with one weight for each channel.
+
+    Equation 5 of the NRDM paper is the square root of this with equal weights; its gradient has the same direction.
+    """
+
+    def __init__(self, features: Features, low: tf.Tensor, high: tf.Tensor, weights: tuple[float, ...] | None) -> None:
+        self._program = _shared_program(copy.copy(features)) if features.fusable else _program(features)
+        self._range = low, high
+        self._weights = weights or (1.0,)
+
+    def prepare(self, clean: tf.Tensor, data: Any) -> tf.Tensor:
+        return self._program.features(clean, *self._range)
+
+    def gradient(self, x: tf.Tensor, context: tf.Tensor, progress: tf.Tensor) -> tf.Tensor:
+        return self._program.gradient(x, context, tf.constant(self._weights), *self._range)
+
+
+def _program(features: Features) -> _Program:
+    def gradient(x: tf.Tensor, clean: tf.Tensor, weights: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        distorted, backward = differentiate(lambda x: features(x, low, high), x)
+        return backward(2 * weights * (distorted - clean))
+
+    return _Program(lambda x, low, high: features(x, low, high), gradient)
+
+
+@functools.lru_cache(maxsize=4)
+def _shared_program(features: Features) -> _Program:
+    """Compiles once for all layers with equal networks. It gets a copy, which later weights cannot change."""
+    return _Program(*(device.Graph(part, any_size=True, xla=True) for part in _program(features)))

@@ -1,0 +1,1 @@
+"""Users' models behind one calling convention."""

@@ -1,0 +1,74 @@
+"""A user's model or function, held where Keras does not track it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class Victim:
+    """Calls a model in inference mode, and reads float32 from it.
+
+    An attack holds its model through this plain object. Were the model one of its sublayers, freezing the attack would
+    freeze the owner's model.
+
+    Args:
+        model: a Keras model or layer, or any function that TensorFlow can differentiate.
+        preprocess: applied to the input first, so that epsilon stays in the input's own units.
+        output: the name or position of the output to use, if the model has several.
+    """
+
+    def __init__(
+        self, model: Any, preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None, output: str | int | None = None
+    ) -> None:
+        self.model, self.preprocess = _restore(model), _restore(preprocess)
+        self.output = output
+        if not callable(self.model):
+            raise TypeError(f"The model must be a Keras model or a function, not {type(model).__name__}.")
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        if self.preprocess is not None:
+            x = _infer(self.preprocess, x)
+        outputs = _infer(self.model, x)
+        if self.output is not None:
+            if isinstance(self.output, str) and not isinstance(outputs, dict):
+                outputs = dict(zip(self.model.output_names, tf.nest.flatten(outputs), strict=True))
+            outputs = outputs[self.output]
+        if len(flat := tf.nest.flatten(outputs)) != 1:
+            names = list(outputs) if isinstance(outputs, dict) else list(range(len(flat)))
+            raise ValueError(f"The model has several outputs. Choose one of {names} with output=.")
+        return tf.cast(flat[0], tf.float32)
+
+    def get_weights(self) -> list[np.ndarray]:
+        """The arrays to save. Keras would write a file that nobody can load for a function that it does not know."""
+        for part in (self.model, self.preprocess):
+            known = part is None or isinstance(part, keras.Layer) or part in keras.saving.get_custom_objects().values()
+            if not known:
+                raise ValueError(
+                    f"Cannot save an attack that holds {part!r}. Use a Keras model or layer, or decorate the function "
+                    "with @keras.saving.register_keras_serializable()."
+                )
+        return [variable.numpy() for variable in self._variables()]
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        for variable, value in zip(self._variables(), weights, strict=True):
+            variable.assign(value)
+
+    def _variables(self) -> list[keras.Variable]:
+        """Every weight, in an order that does not change when layers are frozen."""
+        found: dict[int, keras.Variable] = {}
+        for part in (self.model, self.preprocess):
+            for layer in part._flatten_layers() if isinstance(part, keras.Layer) else ():
+                if not isinstance(layer, keras.metrics.Metric):
+                    found.update((id(v), v) for v in (*layer._trainable_variables, *layer._non_trainable_variables))
+        return list(found.values())
+
+
+def _restore(value: Any) -> Any:
+    return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
+
+
+def _infer(function: Any, x: tf.Tensor) -> Any:
+    return function(x, training=False) if isinstance(function, keras.Layer) else function(x)
