@@ -1,7 +1,6 @@
 """What all attack layers share: the budget, checks on entry, dtypes, seeds and saving."""
 
 import abc
-import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -158,8 +157,8 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     def _ball(self, batch: Batch, dtype: tf.DType) -> Ball:
         region = batch.region if tf.is_tensor(batch.region) else None
-        make = functools.partial(BALLS[self.norm], batch.x, batch.epsilon, *self._limits(dtype))
-        return make(region=region, grid=self._grid(batch.x, dtype), dtype=dtype)
+        low, high = self._limits(dtype)
+        return BALLS[self.norm](batch.x, batch.epsilon, low, high, region, self._grid(batch.x, dtype), dtype)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -135,6 +135,7 @@ class NRDM(Attack):
         super().__init__(epsilon=epsilon, value_range=value_range, steps=steps, **kwargs)
         self._recipe = Recipe(**{**settings, **given})
         self._features = network
+        network.full_size = not self.recipe.sizes
 
     @property
     def recipe(self) -> Recipe:

@@ -61,8 +61,7 @@ class Ball(abc.ABC):
 
     def project(self, x: tf.Tensor) -> tf.Tensor:
         moved = self.centre + self._shrink(self.restrict(x - self.centre))
-        # An input may lie a rounding error outside the range. It must not be moved for that.
-        return tf.maximum(tf.minimum(moved, tf.maximum(self.high, self.centre)), tf.minimum(self.low, self.centre))
+        return tf.maximum(tf.minimum(moved, self.high), self.low)
 
     def sample(self, keys: tf.Tensor) -> tf.Tensor:
         noise = tf.ensure_shape(self._noise(keys), self.centre.shape)
@@ -72,9 +71,10 @@ class Ball(abc.ABC):
         """Moves `x`, a point of the set, to a point of the set that can be stored exactly."""
         if self.grid is not None:
             change = self._round_inside((x - self.centre) / self.grid, self.radius / self.grid)
-            least = tf.minimum(tf.math.ceil((self.low - self.centre) / self.grid), 0)
-            most = tf.maximum(tf.floor((self.high - self.centre) / self.grid), 0)
-            x = self.centre + tf.clip_by_value(change, least, most) * self.grid
+            x = self.centre + change * self.grid
+            # Rounding may have crossed an end of the range, by less than one step.
+            x = tf.where(x > self.high, x - self.grid, x)
+            x = tf.where(x < self.low, x + self.grid, x)
         if self.dtype in (tf.float16, tf.bfloat16):
             change = x - self.centre
             spacing = tf.abs(x) * float(ml_dtypes.finfo(self.dtype.as_numpy_dtype).eps)

@@ -23,6 +23,11 @@ class Device(enum.Enum):
         """Whether to use our own 3x3 convolution. A GPU has cuDNN's."""
         return self is Device.CPU
 
+    @property
+    def resize_by_matmul(self) -> bool:
+        """TensorFlow's antialiased resize has no GPU kernel. On a CPU, oneDNN keeps megabytes for each matmul shape."""
+        return self is Device.GPU
+
     def chunk_size(self, examples: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
         """How many examples of `pixels` pixels to run together. XLA compiles once for each answer."""
         if self is Device.CPU:  # Independent of `examples`, so that batching cannot change a single bit.
@@ -41,7 +46,7 @@ class Graph:
     Args:
         function: takes nests of tensors and of plain values.
         any_size: leave every axis but the last unknown. Otherwise an axis becomes unknown once it has varied.
-        xla: compile with XLA. The function must then hold no loop, and draw no random numbers.
+        xla: compile with XLA. The function must then draw no random numbers, and hold no convolution in a loop.
     """
 
     def __init__(self, function: Callable[..., Any], *, any_size: bool = False, xla: bool = False) -> None:

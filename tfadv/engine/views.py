@@ -4,7 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from tfadv.engine import randomness
+from tfadv.engine import device, randomness
 
 
 class View:
@@ -79,7 +79,9 @@ class Diverse(View):
 
 
 def resize(images: tf.Tensor, height: tf.Tensor | int, width: tf.Tensor | int) -> tf.Tensor:
-    """Antialiased bilinear resizing as two matrix products, which are fast in both directions on every device."""
+    """Antialiased bilinear resizing."""
+    if not device.current().resize_by_matmul:
+        return tf.image.resize(images, tf.stack([height, width]), antialias=True)
     sizes = zip(tf.unstack(tf.shape(images)[1:3]), (height, width), strict=True)
     return _resample(images, *(_resampling(old, new, tf.cast(old / new, tf.float32))[None] for old, new in sizes))
 

@@ -8,10 +8,16 @@ import tensorflow as tf
 
 
 class Features(abc.ABC):
-    """Maps images to activations."""
+    """Maps images to activations.
 
-    # Whether XLA should compile the network, and `size` if it accepts one image size only.
+    Attributes:
+        fusable: whether XLA should compile the network.
+        full_size: whether it will see images that have not been shrunk. Set it before the first call.
+        size: the height and width, if it accepts only one.
+    """
+
     fusable = False
+    full_size = False
     size: tuple[int, int] | None = None
 
     @abc.abstractmethod

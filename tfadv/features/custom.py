@@ -22,7 +22,7 @@ class ModelFeatures(Features):
     def __init__(self, victim: Victim) -> None:
         self._victim = victim
         inputs = getattr(victim.model, "inputs", None)
-        self._shape = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
+        self._shape: Any = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
         if None not in self._shape[1:3]:
             self.size = self._shape[1], self._shape[2]
 
@@ -64,7 +64,9 @@ def resolve(
     model, name = features if isinstance(features, tuple | list) else (features, None)
     name = name.name if isinstance(name, keras.Layer) else name
     if _is_keras_vgg16(model):
-        name = name or (model.layers[-1].name if model.layers[-1].name in vgg16_weights.KERAS_LAYERS else "block3_conv3")
+        name = name or (
+            model.layers[-1].name if model.layers[-1].name in vgg16_weights.KERAS_LAYERS else "block3_conv3"
+        )
         if preprocess is None and name in vgg16_weights.KERAS_LAYERS:
             layer = vgg16_weights.KERAS_LAYERS[name]
             return VGG16(layer, functools.partial(vgg16_weights.from_keras, model, layer))

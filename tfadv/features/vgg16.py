@@ -40,9 +40,8 @@ class VGG16(Features):
         x = tf.pad(x, [[0, 0], [0, missing[0]], [0, missing[1]], [0, 0]])
         x = tf.ensure_shape(x, [None, None, None, 3])
         names = vgg16_weights.up_to(self.layer)
-        for index, (kernel, bias) in enumerate(convolutions):
-            fast = isinstance(kernel, winograd.Filters)
-            x = winograd.conv2d(x, kernel) if fast else tf.nn.conv2d(x, kernel, 1, "SAME")
+        for index, (convolve, bias) in enumerate(convolutions):
+            x = convolve(x)
             if index + 1 < len(names) and names[index + 1].endswith("_1"):
                 x = winograd.max_pool(x)  # Pooling before the ReLU gives the same result with a quarter of its work.
             x = tf.nn.relu(x + bias)
@@ -71,14 +70,17 @@ class VGG16(Features):
         return self._load()
 
     @functools.cached_property
-    def _identity(self) -> tuple[device.Device, bytes]:
-        return self.device, hashlib.sha256(b"".join(array.tobytes() for array in self._weights)).digest()
+    def _identity(self) -> tuple[device.Device, bool, bytes]:
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in self._weights)).digest()
+        return self.device, self.full_size, digest
 
     @functools.cached_property
     def _tensors(self) -> tuple[tf.Tensor, list[tuple[Any, tf.Tensor]]]:
         def prepare(kernel: np.ndarray) -> Any:
             # With three input channels there is too little arithmetic to pay for Winograd's transforms.
-            return winograd.transform(kernel) if self.device.winograd and kernel.shape[2] > 3 else tf.constant(kernel)
+            if self.device.winograd and kernel.shape[2] > 3:
+                return winograd.Convolution(kernel, self.full_size)
+            return functools.partial(tf.nn.conv2d, filters=tf.constant(kernel), strides=1, padding="SAME")
 
         mean, *arrays = self._weights
         with tf.init_scope():  # Made once, and not copied into each graph.

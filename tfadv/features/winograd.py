@@ -1,87 +1,108 @@
-"""A 3x3 convolution with frozen weights, by Winograd's F(4x4, 3x3): a quarter of the multiplications.
+"""A 3x3 convolution with frozen weights, by Winograd's method: about a quarter of the multiplications.
 
-Each 6x6 tile of the input is transformed, multiplied with the transformed filters, and transformed back into a 4x4
-tile of the output. The transforms are sums of slices, which XLA fuses; without XLA this code is slow.
+Overlapping tiles of the input are transformed, multiplied with the transformed filters, and transformed back into 4x4
+or 5x5 tiles of the output. The transforms are sums of slices, which XLA fuses; without XLA this code is slow.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-# The interpolation points are 0, 1, -1, 2, -2 and infinity.
-_INPUT = (
-    (4, 0, -5, 0, 1, 0),
-    (0, -4, -4, 1, 1, 0),
-    (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0),
-    (0, 2, -1, -2, 1, 0),
-    (0, 4, 0, -5, 0, 1),
-)
-_FILTER = np.array([(6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24)]) / 24
-_OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
+_POINTS = (0, 1, -1, 2, -2, 0.5)  # Where the polynomials are evaluated, beside infinity.
+_STRIP_VALUES = 1_200_000  # The transformed tiles of this many activations fit the cache.
 
 
-class Filters(NamedTuple):
-    forward: tf.Tensor
-    backward: tf.Tensor
+class Convolution:
+    """Equals `tf.nn.conv2d(x, kernel, 1, "SAME")`, and is differentiable in `x`.
 
+    Args:
+        kernel: `(3, 3, in, out)`.
+        large: use 5x5 tiles, and work through the image in strips. From about 220 pixels a side that runs a tenth
+            faster, but it takes nearly twice as long to compile.
+    """
 
-def transform(kernel: np.ndarray) -> Filters:
-    """Prepares a `(3, 3, in, out)` kernel. The gradient is the same convolution with the kernel turned around."""
+    def __init__(self, kernel: np.ndarray, large: bool) -> None:
+        self._large = large
+        self._tile = 5 if large else 4
+        # The gradient is the same convolution with the kernel turned around.
+        self._forward, self._backward = map(self._transform, (kernel, kernel[::-1, ::-1].swapaxes(2, 3)))
 
-    def prepare(kernel: np.ndarray) -> tf.Tensor:
-        tiles = np.einsum("ia,jb,abcd->ijcd", _FILTER, _FILTER, kernel, optimize=True)
-        return tf.constant(tiles.reshape(36, *kernel.shape[2:]).astype(np.float32))
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        @tf.custom_gradient
+        def convolve(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            return self._convolve(x, self._forward), lambda upstream: self._convolve(upstream, self._backward)
 
-    return Filters(prepare(kernel), prepare(kernel[::-1, ::-1].swapaxes(2, 3)))
+        return convolve(x)
 
+    def _transform(self, kernel: np.ndarray) -> tf.Tensor:
+        matrix = _matrices(self._tile).filter
+        tiles = np.einsum("ia,jb,abcd->ijcd", matrix, matrix, kernel, optimize=True)
+        return tf.constant(tiles.reshape(-1, *kernel.shape[2:]).astype(np.float32))
 
-def conv2d(x: tf.Tensor, filters: Filters) -> tf.Tensor:
-    """Equals `tf.nn.conv2d(x, kernel, 1, "SAME")`, and is differentiable in `x`."""
+    def _convolve(self, x: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
+        tile, span, matrices = self._tile, self._tile + 2, _matrices(self._tile)
+        batch, height, width, _ = tf.unstack(tf.shape(x))
+        _, channels_in, channels_out = filters.shape
+        values = batch * height * width * max(channels_in, channels_out)
+        strips = tf.maximum(values // _STRIP_VALUES, 1) if self._large else 1
+        rows, columns = -(-height // (tile * strips)), -(-width // tile)
+        padded_height, padded_width = strips * rows * tile, columns * tile
+        x = tf.pad(x, [[0, 0], [1, padded_height - height + 1], [1, padded_width - width + 1], [0, 0]])
 
-    @tf.custom_gradient
-    def convolve(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        return _convolve(x, filters.forward), lambda upstream: _convolve(upstream, filters.backward)
+        def strip(index: tf.Tensor | int) -> tf.Tensor:
+            y = tf.slice(x, [0, index * rows * tile, 0, 0], [batch, rows * tile + 2, padded_width + 2, channels_in])
+            for _ in range(2):  # Along the width; then, with the new axis in front, along the height.
+                y = _mix(matrices.input, [y[:, :, start : start + 1 - span or None : tile] for start in range(span)])
+            y = tf.reshape(y, [span**2, -1, channels_in]) @ filters
+            y = tf.reshape(y, [span, span, batch, rows, columns, channels_out])
+            return _mix(matrices.output, tf.unstack(_mix(matrices.output, tf.unstack(y)), axis=1))
 
-    return convolve(x)
+        y = tf.map_fn(strip, tf.range(strips), fn_output_signature=tf.float32) if self._large else strip(0)[None]
+        y = tf.reshape(tf.transpose(y, [3, 0, 4, 2, 5, 1, 6]), [batch, padded_height, padded_width, channels_out])
+        return tf.ensure_shape(y[:, :height, :width], [None, None, None, channels_out])
 
 
 @tf.custom_gradient
 def max_pool(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """2x2 max pooling in a form that XLA fuses with its neighbours. Each of several equal maxima gets the gradient."""
+    """Equals `tf.nn.max_pool2d(x, 2, 2, "VALID")`, in a form that XLA fuses with its neighbours."""
     batch, height, width, _ = tf.unstack(tf.shape(x))
     rows, columns, channels = height // 2, width // 2, x.shape[-1]
     cells = tf.reshape(x[:, : 2 * rows, : 2 * columns], [batch, rows, 2, columns, 2, channels])
-    pooled = tf.maximum(
-        tf.maximum(cells[:, :, 0, :, 0], cells[:, :, 0, :, 1]), tf.maximum(cells[:, :, 1, :, 0], cells[:, :, 1, :, 1])
-    )
+    a, b, c, d = (cells[:, :, row, :, column] for row in (0, 1) for column in (0, 1))
+    pooled = tf.maximum(tf.maximum(a, b), tf.maximum(c, d))
 
     def backward(upstream: tf.Tensor) -> tf.Tensor:
-        spread = tf.where(cells == pooled[:, :, None, :, None], upstream[:, :, None, :, None], 0.0)
-        spread = tf.reshape(spread, [batch, 2 * rows, 2 * columns, channels])
+        winner = tf.where(a == pooled, 0.0, tf.where(b == pooled, 1.0, tf.where(c == pooled, 2.0, 3.0)))
+        won = winner[:, :, None, :, None] == tf.reshape(tf.range(4.0), [2, 1, 2, 1])
+        spread = tf.reshape(tf.where(won, upstream[:, :, None, :, None], 0.0), [batch, 2 * rows, 2 * columns, channels])
         return tf.pad(spread, [[0, 0], [0, height % 2], [0, width % 2], [0, 0]])
 
     return pooled, backward
 
 
-def _mix(matrix: Sequence[Sequence[int]], parts: Sequence[tf.Tensor]) -> tf.Tensor:
+def _mix(matrix: np.ndarray, parts: Sequence[tf.Tensor]) -> tf.Tensor:
     """Multiplies a small constant matrix with stacked `parts`, skipping its zeros and ones."""
-    return tf.stack(
-        [tf.add_n([part if k == 1 else k * part for k, part in zip(row, parts, strict=True) if k]) for row in matrix]
-    )
+    rows = [zip(row, parts, strict=True) for row in matrix.tolist()]
+    return tf.stack([tf.add_n([part if k == 1 else k * part for k, part in row if k]) for row in rows])
 
 
-def _convolve(x: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
-    batch, height, width, _ = tf.unstack(tf.shape(x))
-    _, channels_in, channels_out = filters.shape
-    rows, columns = (height + 3) // 4, (width + 3) // 4
-    x = tf.pad(x, [[0, 0], [1, 4 * rows - height + 1], [1, 4 * columns - width + 1], [0, 0]])
-    for _ in range(2):  # Along the width; then, with the new axis in front, along the height.
-        x = _mix(_INPUT, [x[:, :, start : start - 5 or None : 4] for start in range(6)])
-    y = tf.reshape(x, [36, -1, channels_in]) @ filters
-    y = tf.reshape(y, [6, 6, batch, rows, columns, channels_out])
-    y = _mix(_OUTPUT, tf.unstack(_mix(_OUTPUT, tf.unstack(y)), axis=1))
-    y = tf.reshape(tf.transpose(y, [2, 3, 1, 4, 0, 5]), [batch, 4 * rows, 4 * columns, channels_out])
-    return tf.ensure_shape(y[:, :height, :width], [None, None, None, channels_out])
+class _Matrices(NamedTuple):
+    input: np.ndarray
+    filter: np.ndarray
+    output: np.ndarray
+
+
+@functools.cache
+def _matrices(tile: int) -> _Matrices:
+    points = _POINTS[: tile + 1]
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Moving the fractions to the filters, which are transformed once, leaves the input short exact factors.
+    scale = np.array([*(np.prod([a - b for b in points if b != a]) for a in points), 1])[:, None]
+    interpolation = np.round(np.linalg.inv(evaluation(tile + 2)).T * scale, 8)
+    return _Matrices(interpolation, evaluation(3) / scale, evaluation(tile).T)

@@ -29,7 +29,8 @@ def inception_v3() -> keras.Model:
 
     weights = hub.INCEPTION_V3.load()
     model = _application(keras.applications.InceptionV3, normalise(_resized_input(299), 0.5, 0.5), "inception_v3_tv")
-    _set_inception(model, weights, _modules(weights, ["Conv2d", "Mixed"], ".conv.weight"), "fc")
+    early = [f"Mixed_5{block}.branch{branch}" for block in "bcd" for branch in ("1x1", "5x5", "3x3", "_pool")]
+    _set_inception(model, weights, _modules(weights, ["Conv2d", *early, "Mixed_[67]"], ".conv.weight"), "fc")
     return keras.models.clone_model(model, clone_function=lambda layer: layer, call_function=count_padding)
 
 

@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfadv
+from tests.benchmarks import common
+
+BUDGET = {"epsilon": 16, "value_range": (0, 255)}
+
+
+@pytest.fixture(scope="module")
+def nrdm(vgg_file):
+    return tfadv.NRDM(**BUDGET, steps=3, weights=vgg_file)
+
+
+@pytest.fixture
+def images(rng):
+    return rng.integers(0, 256, (3, 20, 27, 3), np.uint8)
+
+
+def small_network(shape=(None, None, 3)):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Conv2D(4, 3, activation="tanh", name="early"), keras.layers.Conv2D(2, 3)]
+    return keras.Sequential([keras.Input(shape), keras.layers.Rescaling(1 / 255), *layers])
+
+
+def test_the_paper_preset_is_algorithm_1(images):
+    network, x = small_network(), images.astype("f")
+    # A step too small to count in float32 shows the random start.
+    current = tfadv.NRDM(**BUDGET, preset="paper", steps=1, step_size=1e-20, features=network)(x)
+    for _ in range(4):
+        with tf.GradientTape() as tape:
+            tape.watch(current)
+            loss = tf.norm(tf.reshape(network(current) - network(x), (3, -1)), axis=1)
+        current += 16 * tf.sign(tape.gradient(loss, current))
+        current = tf.clip_by_value(current, np.maximum(x - 16, 0), np.minimum(x + 16, 255))
+    ours = tfadv.NRDM(**BUDGET, preset="paper", steps=4, features=network)(x)
+    assert np.mean(np.abs(ours - current) < 1e-3) > 0.995
+
+
+@pytest.mark.parametrize("preset", ["default", "paper", "paper-dim", "ssp"])
+def test_every_preset_distorts_far_more_than_noise(preset, images, rng):
+    network, x = small_network(), images.astype("f")
+    attacked = tfadv.NRDM(**BUDGET, preset=preset, features=(network, "early"))(x)
+    early = keras.Model(network.inputs[0], network.get_layer("early").output)
+    noisy = np.clip(x + rng.choice([-16, 16], x.shape), 0, 255)
+    assert np.linalg.norm(early(attacked) - early(x)) > 1.3 * np.linalg.norm(early(noisy) - early(x))
+
+
+def test_the_ssp_step_follows_the_value_range():
+    for high, step in ((255, 2.55), (1, 0.01)):
+        layer = tfadv.NRDM(epsilon=high / 16, value_range=(0, high), preset="ssp")
+        assert (layer.steps, layer.recipe.step_size, layer.recipe.sizes) == (100, pytest.approx(step), None)
+
+
+def test_an_image_is_attacked_alike_in_any_batch_and_dtype(nrdm, images):
+    together = nrdm(images).numpy()
+    np.testing.assert_array_equal(nrdm(images[2:]), together[2:])
+    np.testing.assert_array_equal(nrdm(np.concatenate([images[::-1]] * 4))[-3:], together[::-1])
+    np.testing.assert_array_equal(np.round(nrdm(images.astype("f"))), together)
+
+
+def test_any_size_and_any_setting_share_one_trace(vgg_file, rng):
+    layer = tfadv.NRDM(**BUDGET, steps=1, weights=vgg_file)
+    for index, shape in enumerate([(1, 1, 1, 3), (2, 3, 40, 3), (9, 31, 17, 3)]):
+        layer.steps, layer.epsilon = index + 1, index + 5
+        x = rng.integers(50, 200, shape, np.uint8)
+        assert 0 < np.abs(layer(x).numpy().astype(int) - x).max() <= index + 5
+    assert layer._graph.trace_count == 1
+
+
+def test_grey_images_and_models_of_fixed_size(nrdm, images):
+    grey = images[..., :1]
+    for layer in (nrdm, tfadv.NRDM(**BUDGET, features=small_network((12, 12, 3)))):
+        attacked = layer(grey).numpy()
+        assert attacked.shape == grey.shape
+        assert np.abs(attacked.astype(int) - grey).max() == 16
+
+
+def test_a_saved_model_runs_in_a_new_process_with_no_weights_file(nrdm, images, tmp_path):
+    inputs = keras.Input((None, None, 3), dtype="uint8")
+    keras.Model(inputs, nrdm(inputs)).save(tmp_path / "model.keras")
+    np.save(tmp_path / "x.npy", images)
+    program = "import tfadv, keras, numpy; numpy.save('y', keras.saving.load_model('model.keras')(numpy.load('x.npy')))"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), nrdm(images))
+
+
+def test_the_config_holds_resolved_settings():
+    config = json.loads(json.dumps(tfadv.NRDM(**BUDGET).get_config()))
+    assert "preset" not in config and len(config["channel_weights"]) == 256
+    assert tfadv.NRDM.from_config(config).recipe == tfadv.NRDM(**BUDGET).recipe
+    del config["desaturation"]
+    assert tfadv.NRDM.from_config(config).recipe.desaturation == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "message"),
+    [
+        ({}, (20, 20, 3), r"image\[None\]"),
+        ({}, (1, 20, 20, 4), "alpha"),
+        ({"preset": "ssp"}, (1, 2001, 2000, 1), "limited to 4,000,000"),
+        ({"preset": "best"}, (), "paper-dim"),
+        ({"features": "conv9_9"}, (), "conv3_3"),
+        ({"sizes": [0]}, (), "sizes"),
+    ],
+)
+def test_misuse_is_explained(settings, shape, message, vgg_file):
+    with pytest.raises(ValueError, match=message):
+        tfadv.NRDM(**BUDGET, weights=vgg_file, **settings)(np.zeros(shape, np.uint8))
+
+
+def test_the_default_fools_a_classifier_that_it_has_not_seen(data):
+    images, labels = common.imagenet(slice(40, 52))
+    victim = tfadv.zoo.load("resnet50")
+    assert np.mean(victim.predict_on_batch(images).argmax(1) == labels) >= 0.75
+    assert np.mean(victim.predict_on_batch(tfadv.NRDM(**BUDGET)(images)).argmax(1) == labels) <= 0.25

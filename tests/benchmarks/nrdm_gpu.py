@@ -1,0 +1,109 @@
+"""Runs the XLA programs that TensorFlow would compile for a GPU, on a GPU machine that has JAX and PyTorch only.
+
+`export DIR` needs TensorFlow and no GPU. `run DIR OUT` times the gradient beside PyTorch's, and runs the 100-step
+presets on the test images, for `nrdm_transfer --saved OUT`.
+"""
+
+import argparse
+import functools
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from tests.benchmarks import common
+
+SHAPES = [(batch, 224, 224, 3) for batch in (1, 8, 64)]
+PRESETS = ("paper", "paper-dim", "ssp")
+BATCH = 16
+
+
+def export(folder):
+    import safetensors.numpy
+    import tensorflow as tf
+
+    import tfadv
+    from tfadv.attacks.base import Batch
+    from tfadv.engine import device, randomness
+    from tfadv.io import hub
+    from tfadv.objectives.distortion import Distortion
+
+    def save(name, function, *args):
+        compiled = tf.function(function, jit_compile=True, autograph=False)
+        (folder / f"{name}.mlir").write_text(compiled.experimental_get_compiler_ir(*args)(stage="stablehlo"))
+        np.savez(folder / f"{name.split('_')[0]}.npz", *compiled.get_concrete_function(*args).captured_inputs)
+
+    def gradient(layer, x, clean):
+        return Distortion(layer._features, tf.constant(0.0), tf.constant(255.0), None).gradient(x, clean, None)
+
+    def whole_attack(layer, x, keys):
+        return layer._search(Batch(x, tf.fill([BATCH], 16.0), keys, (), ()), tf.constant(layer.steps), tf.uint8)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    images = tf.cast(common.imagenet(common.TEST)[0], tf.float32)
+    keys = randomness.example_keys(images, tf.zeros(len(images), tf.int64))
+    np.save(folder / "keys.npy", keys)
+    head = {name: array for name, array in hub.VGG16.load().items() if name.startswith("features") and array.size < 6e5}
+    safetensors.numpy.save_file(head, folder / "vgg16.safetensors")
+    with mock.patch.object(device, "current", return_value=device.Device.GPU):
+        for preset in PRESETS:
+            layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset=preset)
+            save(preset, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])
+        for batch, size, *_ in SHAPES:
+            zeros = tf.zeros((batch, size, size, 3)), tf.zeros((batch, size // 4, size // 4, 256))
+            save(f"gradient_{batch}_{size}", functools.partial(gradient, layer), *zeros)
+
+
+def run(folder, out):
+    import jax
+    import jax.extend
+    import safetensors.numpy
+    import torch
+
+    from tests.benchmarks.torch_nrdm import TorchNRDM, to_torch
+
+    def load(name):
+        program = jax.extend.backend.get_backend().compile_and_load(
+            (folder / f"{name}.mlir").read_text(), jax.devices()[:1]
+        )
+        captured = [jax.device_put(array) for array in np.load(folder / f"{name.split('_')[0]}.npz").values()]
+        return lambda *args: program.execute([*args, *captured])[0]
+
+    def repeat(function, wait):
+        for _ in range(20):
+            result = function()
+        wait(result)
+
+    jax.config.update("jax_enable_x64", True)
+    torch.backends.cudnn.benchmark = True
+    print(torch.cuda.get_device_name(), "JAX", jax.__version__, "PyTorch", torch.__version__)
+    images = common.imagenet(common.TEST)[0].astype(np.float32)
+    peer = TorchNRDM(safetensors.numpy.load_file(folder / "vgg16.safetensors"), "cuda")
+    compiled = torch.compile(peer.features, dynamic=False)
+    common.row("pixels", "batch", "XLA, ms", "PyTorch eager, ms", "torch.compile, ms", "cosine of the gradients")
+    for batch, size, *_ in SHAPES:
+        x = np.ascontiguousarray(images[:batch, :size, :size])
+        clean = peer.features(to_torch(np.clip(x + np.random.default_rng(0).uniform(-16, 16, x.shape), 0, 255), "cuda"))
+        arrays = map(jax.device_put, (x, clean.permute(0, 2, 3, 1).cpu().numpy()))
+        ours = functools.partial(load(f"gradient_{batch}_{size}"), *arrays)
+        theirs = [functools.partial(peer.gradient, to_torch(x, "cuda"), clean, features=f) for f in (None, compiled)]
+        runs = [functools.partial(repeat, ours, jax.block_until_ready)]
+        runs += [functools.partial(repeat, one, lambda _: torch.cuda.synchronize()) for one in theirs]
+        common.race(runs, 1)
+        a, b = np.asarray(ours(), float).ravel(), theirs[0]().permute(0, 2, 3, 1).double().cpu().numpy().ravel()
+        cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+        common.row(size, batch, *(f"{1e3 * time / 20:.2f}" for time in common.race(runs, 5)), f"{cosine:.4f}")
+
+    keys = np.load(folder / "keys.npy")
+    for preset in PRESETS:
+        attack, starts = load(preset), range(0, len(images), BATCH)
+        parts = [attack(*(jax.device_put(array[at : at + BATCH]) for array in (images, keys))) for at in starts]
+        np.savez_compressed(out / f"{preset}.npz", change=(np.concatenate(parts) - images).astype(np.int8))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["export", "run"])
+    parser.add_argument("folders", type=Path, nargs="+")
+    args = parser.parse_args()
+    {"export": export, "run": run}[args.action](*args.folders)

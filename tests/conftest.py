@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+import safetensors.numpy
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data. Tests that use it may also download public weights."""
+    if "TFADV_DATA" not in os.environ:
+        pytest.skip("TFADV_DATA is not set")
+    return Path(os.environ["TFADV_DATA"])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def vgg_tensors():
+    """Random weights in the layout of timm's VGG16, up to conv3_3."""
+    rng, tensors = np.random.default_rng(0), {}
+    widths = (3, 64, 64, 128, 128, 256, 256, 256)
+    for module, before, after in zip((0, 2, 5, 7, 10, 12, 14), widths, widths[1:], strict=False):
+        tensors[f"features.{module}.weight"] = rng.normal(0, (2 / 9 / before) ** 0.5, (after, before, 3, 3)).astype("f")
+        tensors[f"features.{module}.bias"] = rng.normal(0, 0.1, after).astype("f")
+    return tensors
+
+
+@pytest.fixture(scope="session")
+def vgg_file(vgg_tensors, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "vgg16.safetensors"
+    safetensors.numpy.save_file(vgg_tensors, path)
+    return path

@@ -1,0 +1,45 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfadv
+from tfadv.engine import device
+from tfadv.engine.loop import differentiate
+from tfadv.features import custom
+from tfadv.objectives.distortion import Distortion
+
+LOW, HIGH = tf.constant(0.0), tf.constant(255.0)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("where", "full_size"), [("cpu", False), ("cpu", True), ("gpu", True)])
+def test_keras_vgg16_takes_the_fast_path_with_the_same_gradient(where, full_size, rng, monkeypatch):
+    monkeypatch.setattr(device, "current", lambda: device.Device(where))
+    keras.utils.set_random_seed(0)
+    model = keras.applications.VGG16(weights=None, include_top=False)
+    head = keras.Model(model.input, model.get_layer("block3_conv3").output)
+    clean, x = tf.constant(rng.uniform(0, 255, (2, 2, 21, 30, 3)), tf.float32)
+    weights = rng.uniform(0, 2, 256).astype("f")
+
+    def score(x):
+        difference = [head(keras.applications.vgg16.preprocess_input(images)) for images in (x, clean)]
+        return tf.reduce_sum(weights * (difference[0] - difference[1]) ** 2)
+
+    features = custom.resolve(model, None, None)
+    features.full_size = full_size
+    objective = Distortion(features, LOW, HIGH, tuple(weights.tolist()))
+    assert features.fusable
+    assert (
+        relative_error(objective.gradient(x, objective.prepare(clean, ()), 0), differentiate(score, x)[1](None)) < 1e-2
+    )
+
+
+def test_the_built_in_network_equals_the_zoos_vgg16(data, rng):
+    model = tfadv.zoo.load("vgg16")
+    x = tf.constant(rng.uniform(0, 255, (1, 224, 224, 3)), tf.float32)
+    expected = keras.Model(model.inputs[0], model.get_layer("block3_conv3").output).predict_on_batch(x)
+    assert relative_error(custom.resolve("conv3_3", None, None)(x / 127.5 - 1, -1.0, 1.0), expected) < 1e-4
