@@ -1,0 +1,5 @@
+import sys
+
+from tfadv.cli import main
+
+sys.exit(main())

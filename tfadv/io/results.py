@@ -1,0 +1,129 @@
+"""A folder of attacked images: which input goes where, and what is there already."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tfadv.io import images
+from tfadv.io.files import PARTIAL_SUFFIX, atomic_write
+
+SETTINGS_FILE = "tfadv-settings.json"
+FORMAT_VERSION = 1
+_ORIGIN_KEY = "tfadv"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: Path
+    target: Path
+
+
+def plan(inputs: Sequence[Path], out: Path) -> tuple[list[Job], list[Path]]:
+    """Returns a job for each image, and the other files. Refuses a plan that would lose a file."""
+    names: dict[tuple[Path, Path], Path] = {}
+    others = []
+    for given in inputs:
+        if given.is_dir():
+            for path in _walk(given, out):
+                if path.suffix.lower() in images.SUFFIXES:
+                    names[path.resolve(), path.relative_to(given)] = path
+                else:
+                    others.append(path)
+        elif given.exists():
+            names[given.resolve(), Path(given.name)] = given
+        else:
+            raise ValueError(f"{given} does not exist.")
+    if not names:
+        raise ValueError(f"Found no image in {', '.join(map(str, inputs))}.")
+
+    # Names that differ in letter case alone are one name on macOS and Windows.
+    stems = collections.Counter(str(name.with_suffix("")).casefold() for _, name in names)
+    sources = {resolved for resolved, _ in names}
+    jobs: dict[str, Job] = {}
+    for (_, name), source in names.items():
+        stem = name.with_suffix("")
+        job = Job(source, out / f"{name if stems[str(stem).casefold()] > 1 else stem}.png")
+        if (other := jobs.setdefault(str(job.target).casefold(), job)) is not job:
+            raise ValueError(f"{other.source} and {source} would both be written to {job.target}. Rename one.")
+        if job.target.resolve() in sources:
+            raise ValueError(f"{job.target} is an input and would be overwritten. Choose another --out.")
+    return list(jobs.values()), others
+
+
+def _walk(folder: Path, out: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    if folder.resolve() == out.resolve():
+        raise ValueError(f"{out} is the input folder, where results would mix with the inputs. Choose another --out.")
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        here = Path(parent)
+        visible = [here / name for name in sorted(files) if not name.startswith(".")]
+        if here.resolve() == out.resolve() and visible and SETTINGS_FILE not in files:
+            raise ValueError(f"{out} holds inputs, where results would mix with them. Choose another --out.")
+        above = here.parents[: len(here.relative_to(folder).parts)]
+        if above and (SETTINGS_FILE in files or any(here.samefile(outer) for outer in above)):
+            folders.clear()  # Earlier results, or a link that leads in a circle.
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from visible
+
+
+class ResultFolder:
+    """Holds the results of one set of settings. Each PNG records its origin, which is all that resuming needs."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self._path = path
+        self._settings = json.loads(json.dumps(settings))
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps other runs out, and refuses a folder that was filled with other settings."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self._path / ".tfadv-lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"Another run is writing to {self._path}.") from None
+        with lock:
+            self._check_settings()
+            for leftover in self._path.rglob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            yield
+
+    def origin(self, job: Job) -> str:
+        """A digest of the settings and of the input file."""
+        with job.source.open("rb") as file:
+            start = hashlib.sha256(json.dumps(self._settings, sort_keys=True).encode())
+            return hashlib.file_digest(file, lambda: start).hexdigest()
+
+    def is_done(self, job: Job, origin: str) -> bool:
+        if not os.path.lexists(job.target):
+            return False
+        if images.read_png_text(job.target, _ORIGIN_KEY) != origin:
+            raise ValueError(f"{job.target} exists and was not made from this file; remove it or choose another --out")
+        return True
+
+    def write(self, job: Job, origin: str, picture: images.Picture) -> None:
+        images.write_png(job.target, picture, {_ORIGIN_KEY: origin})
+
+    def _check_settings(self) -> None:
+        path = self._path / SETTINGS_FILE
+        if not path.exists():
+            with atomic_write(path) as file:
+                file.write(json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings}).encode() + b"\n")
+            return
+        try:
+            stored = dict(json.loads(path.read_bytes())["settings"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged. Delete it to carry on, or choose another --out.") from error
+        changed = [name for name in {**stored, **self._settings} if stored.get(name) != self._settings.get(name)]
+        if changed:
+            raise ValueError(f"{self._path} holds results with another {', '.join(changed)}. Choose another --out.")
