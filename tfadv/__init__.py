@@ -16,7 +16,27 @@ def _is_command() -> bool:
 # A program needs the layers registered at once, to load a `.keras` file. The command must not load TensorFlow yet: it
 # answers `--help` without it, and sets its environment first.
 if not _is_command():
-    from tfadv import zoo
+    from tfadv import tasks, zoo
+    from tfadv.attacks.houdini import Houdini
     from tfadv.attacks.nrdm import NRDM
+    from tfadv.attacks.pgd import PGD, Probit
+    from tfadv.evaluation import perceptibility
+    from tfadv.evaluation.listening import write_abx
+    from tfadv.evaluation.scoring import Scorer
+    from tfadv.io import audio
+    from tfadv.objectives.houdini import HoudiniLoss, houdini
 
-__all__ = ["NRDM", "zoo"]
+__all__ = [
+    "NRDM",
+    "PGD",
+    "Houdini",
+    "HoudiniLoss",
+    "Probit",
+    "Scorer",
+    "audio",
+    "houdini",
+    "perceptibility",
+    "tasks",
+    "write_abx",
+    "zoo",
+]

@@ -9,6 +9,9 @@ import tfadv
 
 ATTACKS = {
     "nrdm": lambda model, **settings: tfadv.NRDM(features=model, **settings),
+    "houdini": lambda model, **settings: tfadv.Houdini(model, random_start=True, **settings),
+    "pgd": tfadv.PGD,
+    "probit": lambda model, **settings: tfadv.Probit(model, samples=2, **settings),
 }
 
 
@@ -122,16 +125,32 @@ def test_saving_and_cloning(attack, x, tmp_path):
         np.testing.assert_array_equal(copy(x), attack(x))
 
 
+@pytest.mark.filterwarnings("ignore:The object being serialized")
 def test_an_unregistered_function_runs_but_is_not_saved(make, model, attack, x, tmp_path):
+    if isinstance(attack, tfadv.Probit):
+        pytest.skip("Probit needs a Keras model")
     outer = keras.Sequential([keras.Input((8, 8, 3)), make(lambda x: model(x))])
     assert np.mean(np.abs(outer(x) - attack(x)) < 1e-3) > 0.99
     with pytest.raises(ValueError, match="register_keras_serializable"):
         outer.save(tmp_path / "attack.keras")
 
 
-def test_a_cut_gradient_is_an_error(make, model, x):
+@pytest.mark.parametrize("cut", [tf.round, tf.sign, lambda x: x * np.nan])
+def test_a_cut_gradient_is_an_error(make, model, x, cut):
     with pytest.raises(ValueError, match="gradient"):
-        make(lambda x: model(tf.round(x)))(x)
+        make(model, preprocess=cut)(x)
+
+
+def test_a_region_without_a_batch_axis_in_a_pipeline(attack, x):
+    region = np.arange(64).reshape(8, 8, 1) >= 48
+    (attacked,) = tf.data.Dataset.from_tensor_slices(x).batch(8).map(lambda x: attack(x, region=region))
+    assert (attacked.numpy() != x).any((0, 2, 3)).tolist() == [False] * 6 + [True] * 2
+
+
+def test_a_list_of_arrays_keeps_its_dtype_and_fixed_settings_cannot_be_assigned(attack, x):
+    assert attack(list(x.astype("uint8"))).dtype == tf.uint8
+    with pytest.raises(AttributeError, match="momentum="):
+        attack.momentum = 0
 
 
 @pytest.mark.parametrize(

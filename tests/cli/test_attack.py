@@ -70,6 +70,12 @@ def test_results_inside_the_input_folder_are_not_attacked_again(attack, capsys):
     assert "0 written, 3 already done" in capsys.readouterr().out
 
 
+def test_originals_beside_earlier_results_are_still_attacked(attack):
+    assert attack("photos/trip/B.JPG", "--out", "photos/trip") == 0
+    assert attack("photos", "--out", "out") == 0
+    assert sorted(contents("out")) == ["a.png", "trip/B.png", "trip/c.v2.png"]
+
+
 def test_other_settings_other_files_and_other_runs_are_kept_apart(attack, capsys):
     assert attack("photos", "--out", "out") == 0
     before = contents("out")

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tfadv.engine import updates
 from tfadv.engine.constraints import BALLS
-from tfadv.engine.loop import Objective, Search
+from tfadv.engine.loop import Objective, Reading, Search
 
 
 class Field(Objective):
@@ -14,8 +14,8 @@ class Field(Objective):
     def prepare(self, clean, data):
         return ()
 
-    def gradient(self, x, context, progress):
-        return self.field(x)
+    def read(self, x, context, progress):
+        return Reading(self.field(x))
 
 
 def run(field, update, radius, steps, norm="inf", size=6):

@@ -34,7 +34,8 @@ def test_keras_vgg16_takes_the_fast_path_with_the_same_gradient(where, full_size
     objective = Distortion(features, LOW, HIGH, tuple(weights.tolist()))
     assert features.fusable
     assert (
-        relative_error(objective.gradient(x, objective.prepare(clean, ()), 0), differentiate(score, x)[1](None)) < 1e-2
+        relative_error(objective.read(x, objective.prepare(clean, ()), 0).gradient, differentiate(score, x)[1](None))
+        < 1e-2
     )
 
 

@@ -17,7 +17,7 @@ def test_every_kind_of_png_reads_as_libpng_reads_it(data, tmp_path):
     for path in paths:
         images.write_png(tmp_path / "copy.png", images.read_image(path))
         expected = tf.io.decode_png(path.read_bytes(), 4).numpy()
-        if path.name.startswith(("basn0g", "basi0g")):
+        if np.ptp(expected[..., 3]) == 0:
             expected[..., 3] = 255  # TensorFlow fills in an opaque alpha at the file's own bit depth.
         assert np.abs(rgba(images.read_image(tmp_path / "copy.png")) - expected).max() <= 1, path.name
         assert Image.open(tmp_path / "copy.png").info.get("gamma") == Image.open(path).info.get("gamma")
@@ -47,6 +47,17 @@ def test_rotation_is_applied_and_the_location_is_dropped(tmp_path, rng):
     written = Image.open(tmp_path / "out.png")
     np.testing.assert_array_equal(written, np.rot90(pixels, -1))
     assert not written.getexif()
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_a_raw_tiff_is_turned_once_and_its_thumbnail_ignored(tmp_path, rng, mode):
+    image = Image.fromarray(rng.integers(0, 256, (4, 6), np.uint8)).convert(mode)
+    thumbnail = image.resize((3, 2))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    image.save(tmp_path / "in.tif", tiffinfo={0x0112: 6}, save_all=True, append_images=[thumbnail])
+    np.testing.assert_array_equal(
+        images.read_image(tmp_path / "in.tif").pixels[..., 0], np.rot90(image.convert("L"), -1)
+    )
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])

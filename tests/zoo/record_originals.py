@@ -4,6 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import skimage.data
+import soundfile
+
+from tests.benchmarks import common
 
 RECORD = Path(__file__).with_name("originals.npz")
 CLASSIFIERS = {
@@ -19,9 +22,16 @@ def photo(size):
     return skimage.data.chelsea()[None, :size, 80 : 80 + size]
 
 
+def clips(data):
+    """The three shortest recordings of test-clean, by name."""
+    paths = sorted((data / "librispeech/test-clean").rglob("*.flac"), key=lambda path: soundfile.info(path).frames)
+    return {path.stem: soundfile.read(path, dtype="float32")[0] for path in paths[:3]}
+
+
 def main():
     import timm
     import torch
+    import transformers
 
     torch.set_grad_enabled(False)
     record = {}
@@ -29,6 +39,11 @@ def main():
         model = timm.create_model(original, pretrained=True).eval()
         x = (photo(size) / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
         record[name] = model(torch.tensor(x).float().permute(0, 3, 1, 2)).numpy()
+    model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h").eval()
+    processor = transformers.Wav2Vec2Processor.from_pretrained("facebook/wav2vec2-base-960h")
+    for name, clip in clips(common.data_folder()).items():
+        logits = model(**processor(clip, sampling_rate=16000, return_tensors="pt")).logits
+        record[name], record[f"{name}-text"] = logits[0, ::10].numpy(), processor.decode(logits[0].argmax(-1))
     np.savez_compressed(RECORD, **record)
 
 

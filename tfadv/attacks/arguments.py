@@ -5,10 +5,24 @@ import numbers
 import warnings
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfadv.engine.tensors import expand_like, require
+
+
+def as_tensor(value: Any) -> Any:
+    """Converts lists and strings, and leaves the rest to Keras."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
+        value = value.tolist()
+    if isinstance(value, list | tuple | range) and not any(map(keras.backend.is_keras_tensor, value)):
+        if len(value) and isinstance(value[0], np.ndarray):
+            if len({np.shape(item) for item in value}) > 1:
+                raise ValueError("The arrays in a batch must have one shape. For clips, use tfadv.audio.pad.")
+            value = np.stack(value)  # TensorFlow would read them number by number, and lose their dtype.
+        return tf.convert_to_tensor(value)
+    return tf.constant(value) if isinstance(value, str) else value
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -106,10 +120,24 @@ def per_example(name: str, value: Any, x: tf.Tensor, dtype: tf.DType) -> tf.Tens
     return tf.broadcast_to(values, [batch])
 
 
+def labels(name: str, value: Any, x: tf.Tensor) -> tf.Tensor | None:
+    """Returns labels with one row for each example. A single class or transcript stands for all."""
+    if value is None:
+        return None
+    value, batch = tf.convert_to_tensor(value), tf.shape(x)[0]
+    if value.shape.rank == 0:
+        return tf.fill([batch], value)
+    given = tf.shape(value)[0]
+    require(given == batch, f"There are {{}} examples, but {name} has {{}} rows.", batch, given)
+    return value
+
+
 def allowed_region(region: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor | None:
     """Combines `region` and `lengths` into zeros and ones that have a batch axis and broadcast to `x`."""
     if region is not None:
         region = tf.cast(_align(tf.cast(region, tf.float32), x) != 0, tf.float32)
+        shape = tf.shape(region)
+        require((shape == 1) | (shape == tf.shape(x)), "A region of shape {} does not fit {}.", shape, tf.shape(x))
         region = tf.broadcast_to(region, tf.concat([tf.shape(x)[:1], tf.shape(region)[1:]], 0))
     if lengths is None:
         return region
@@ -122,7 +150,7 @@ def allowed_region(region: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Te
 def _align(region: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """Adds the channel axis, the batch axis or both to a region that lacks them."""
     channel = [region[..., None]] if x.shape.rank > 2 else []
-    for candidate in (region, *channel, region[None], region[None, ..., None]):
+    for candidate in (region, region[None], *channel, region[None, ..., None]):
         sizes = zip(candidate.shape, x.shape, strict=False)
         if candidate.shape.rank == x.shape.rank and all(a in (1, b, None) or b is None for a, b in sizes):
             return candidate

@@ -1,6 +1,7 @@
 """What all attack layers share: the budget, checks on entry, dtypes, seeds and saving."""
 
 import abc
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
@@ -80,9 +81,23 @@ class Attack(keras.layers.Layer, abc.ABC):
         """The spacing of the values that the result will be stored in."""
         return 1.0 if dtype.is_integer else None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Such an assignment would look like a setting, and change nothing.
+        fixed = name not in ("epsilon", "steps", "seed", "name", "trainable", "dtype") and not name.startswith("_")
+        if fixed and self.__dict__.get("_graph") and name not in self.__dict__ and name in self._setting_names():
+            raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")
+        super().__setattr__(name, value)
+
+    def _setting_names(self) -> Iterable[str]:
+        try:
+            return self.get_config()
+        except AttributeError:  # A subclass is still setting itself up.
+            return ()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras takes a list for several inputs, and refuses numbers and strings by position.
-        return super().__call__(*map(_as_tensor, args), **{name: _as_tensor(value) for name, value in kwargs.items()})
+        kwargs = {name: arguments.as_tensor(value) for name, value in kwargs.items()}
+        return super().__call__(*map(arguments.as_tensor, args), **kwargs)
 
     def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
@@ -159,11 +174,3 @@ class Attack(keras.layers.Layer, abc.ABC):
         region = batch.region if tf.is_tensor(batch.region) else None
         low, high = self._limits(dtype)
         return BALLS[self.norm](batch.x, batch.epsilon, low, high, region, self._grid(batch.x, dtype), dtype)
-
-
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
-        return tf.constant(value.tolist())
-    if isinstance(value, list | tuple | range) and not any(map(keras.backend.is_keras_tensor, value)):
-        return tf.convert_to_tensor(value)
-    return value

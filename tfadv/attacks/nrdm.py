@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfadv.attacks import arguments
 from tfadv.attacks.base import Attack, Batch
+from tfadv.attacks.stepping import Stepping
 from tfadv.engine import device, updates, views
 from tfadv.engine.loop import Search
 from tfadv.engine.tensors import in_chunks, require
@@ -25,52 +26,34 @@ MAX_FEATURE_PIXELS = 4_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """NRDM's settings. The defaults are Algorithm 1 of the paper.
+class Recipe(Stepping):
+    """NRDM's settings, beside those of `Stepping`. The defaults are Algorithm 1 of the paper.
 
     Attributes:
-        step_size: a constant step, in the input's units. It takes the place of `relative_step`.
-        relative_step: the first and the last step, as shares of epsilon.
-        momentum: the decay of the sum of past gradients.
         sizes: features are taken on the image shrunk to these sides, in turn. `None` keeps its size.
         diversity: the probability of a random shrink and shift on each step.
         desaturation: the share of the gradient's colour that is removed.
         channel_weights: one weight for each feature channel.
     """
 
-    step_size: float | None = None
-    relative_step: tuple[float, ...] = (1.0, 1.0)
-    momentum: float = 0.0
     sizes: tuple[int, ...] | None = None
     diversity: float = 0.0
     desaturation: float = 0.0
     channel_weights: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        def check(name: str, read: Callable[[str, Any], Any], many: bool = False) -> None:
-            if (value := getattr(self, name)) is not None:
-                value = tuple(read(name, item) for item in np.ravel(value).tolist()) if many else read(name, value)
-                object.__setattr__(self, name, value)
-
-        for name in ("step_size", "momentum"):
-            check(name, arguments.amount)
+        super().__post_init__()
         for name in ("diversity", "desaturation"):
-            check(name, lambda name, value: arguments.amount(name, value, 1))
-        for name in ("relative_step", "channel_weights"):
-            check(name, arguments.amount, many=True)
-        check("sizes", lambda name, value: arguments.whole_number(name, value, 1), many=True)
-        if self.step_size == 0 or not any(self.relative_step) or len(self.relative_step) != 2:
-            raise ValueError("step_size must be above 0, and relative_step a pair (first, last) that is not all 0.")
+            self._check(name, lambda name, value: arguments.amount(name, value, 1))
+        self._check("channel_weights", arguments.amount, many=True)
+        self._check("sizes", lambda name, value: arguments.whole_number(name, value, 1), many=True)
 
     def view(self) -> views.View:
         view = views.Scales(self.sizes) if self.sizes else views.View()
         return views.Diverse(self.diversity, view) if self.diversity else view
 
     def update(self) -> updates.Update:
-        step = updates.fixed_step(self.step_size) if self.step_size else updates.relative_step(*self.relative_step)
-        return updates.chain(
-            updates.desaturate(self.desaturation), updates.momentum(self.momentum), updates.steepest(), step
-        )
+        return updates.chain(updates.desaturate(self.desaturation), super().update())
 
 
 def _preset(name: str, features: Any, network: Features, value_range: Any) -> tuple[int, dict[str, Any]]:
@@ -130,10 +113,10 @@ class NRDM(Attack):
     ) -> None:
         network = custom.resolve(features, preprocess, weights)
         preset_steps, settings = _preset(preset, features, network, value_range)
-        given = {field.name: kwargs.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in kwargs}
+        recipe = Recipe.take(kwargs, settings)
         steps = preset_steps if steps is None else steps
         super().__init__(epsilon=epsilon, value_range=value_range, steps=steps, **kwargs)
-        self._recipe = Recipe(**{**settings, **given})
+        self._recipe = recipe
         self._features = network
         network.full_size = not self.recipe.sizes
 

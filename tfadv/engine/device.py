@@ -4,6 +4,7 @@ The loop itself always stays a graph `while_loop`: on a CPU, a convolution insid
 """
 
 import enum
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,12 @@ class Graph:
             specs = [tf.TensorSpec(s, x.dtype) if tf.is_tensor(x) else x for x, s in zip(leaves, shapes, strict=True)]
             trace = self._function.get_concrete_function(*tf.nest.pack_sequence_as(args, specs))
             self._traces[kind] = shapes, trace
-        return trace(*args)
+        try:
+            return trace(*args)
+        except tf.errors.InvalidArgumentError as error:
+            if refusal := re.search(r"assertion failed: \[(.*)\]", error.message):  # From `require`.
+                raise ValueError(refusal[1].encode().decode("unicode_escape")) from None
+            raise
 
     def _kind(self, x: Any) -> Any:
         """What two arguments must have in common to share a trace."""

@@ -7,9 +7,27 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine.constraints import Ball
+from tfadv.engine.constraints import Ball, LinfBall
+from tfadv.engine.selection import Best
+from tfadv.engine.tensors import require
 from tfadv.engine.updates import Update
 from tfadv.engine.views import View
+
+_CUT = "That hides weakness and is not robustness. Attack the model without that step."
+
+
+class Reading(NamedTuple):
+    """What an objective finds at one point.
+
+    Attributes:
+        gradient: of each example's score.
+        damage: the real metric, signed so that the attacker wants it high.
+        scored: false for an example that has nothing to attack, such as a mask that is all ignored.
+    """
+
+    gradient: tf.Tensor
+    damage: tf.Tensor | None = None
+    scored: tf.Tensor | bool = True
 
 
 class Objective(abc.ABC):
@@ -17,17 +35,23 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
-        """Computes what stays the same for as long as the view does, from the clean input and the caller's data."""
+        """Computes the context: what stays the same for as long as the view does."""
 
     @abc.abstractmethod
-    def gradient(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> tf.Tensor:
-        """Returns the gradient of each example's score, given what `prepare` returned."""
+    def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
+        """Measures `x`. `progress` runs from 0 on the first step to 1 on the last."""
+
+    def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
+        """The damage alone. Only a search with a goal asks for it."""
+        raise NotImplementedError
 
 
 class _State(NamedTuple):
     step: tf.Tensor
     x: tf.Tensor
     update: Any
+    best: Any
+    stuck: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,23 +63,41 @@ class Search:
     view: View = dataclasses.field(default_factory=View)
     random_start: bool = False
 
-    def run(self, ball: Ball, keys: tf.Tensor, steps: tf.Tensor, data: Any = ()) -> tf.Tensor:
-        """Returns a point of `ball` after `steps` gradients."""
+    def run(
+        self, ball: Ball, keys: tf.Tensor, steps: tf.Tensor, data: Any = (), goal: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Returns a point of `ball` after `steps` gradients.
+
+        Without a `goal` that is the last iterate. With one, it is the smallest whose damage reaches the goal, or else
+        the most damaging.
+        """
         context = self._contexts(ball.centre, keys, data)
+        movable = (ball.radius > 0) & (True if ball.region is None else LinfBall.norm(ball.region) > 0)
 
         def advance(state: _State) -> tuple[_State]:
             progress = tf.cast(state.step / tf.maximum(steps - 1, 1), tf.float32)
-            seen, backward = differentiate(lambda x: self.view(x, state.step, keys), state.x)
-            gradient = backward(self.objective.gradient(seen, context(state.step), progress))
-            gradient = ball.restrict(tf.where(tf.math.is_finite(gradient), gradient, 0.0))
-            change, update = self.update.apply(gradient, state.update, ball, progress)
-            following = _State(state.step + 1, ball.project(state.x + change), update)
+            x = state.x if goal is None else ball.snap(state.x)  # What is scored is what would be stored.
+            seen, backward = differentiate(lambda x: self.view(x, state.step, keys), x)
+            reading = self.objective.read(seen, context(state.step), progress)
+            gradient = backward(reading.gradient)
+            gradient = tf.where(tf.math.is_finite(gradient), gradient, 0.0)
+            stuck = state.stuck & tf.reduce_any(movable & reading.scored) & ~tf.reduce_any(gradient != 0)
+
+            best = () if goal is None else state.best.offer(x, reading.damage, ball, goal, progress)
+            allowed = ball if goal is None else ball.with_radius(best.radius)
+            change, update = self.update.apply(ball.restrict(gradient), state.update, allowed, progress)
+            following = _State(state.step + 1, allowed.project(state.x + change), update, best, stuck)
             return (tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), following, state),)
 
         x = ball.sample(keys) if self.random_start else ball.centre
-        first = _State(tf.constant(0), x, self.update.init(x))
+        best = () if goal is None else Best.start(ball)
+        first = _State(tf.constant(0), x, self.update.init(x), best, tf.constant(True))
         (last,) = tf.while_loop(lambda state: state.step < steps, advance, (first,), parallel_iterations=1)
-        return tf.stop_gradient(ball.snap(last.x))
+        require(~last.stuck, f"The gradient was zero or NaN on every step: the model quantises or saturates. {_CUT}")
+        x = ball.snap(last.x)
+        if goal is not None:
+            x = last.best.offer(x, self.objective.damage(self.view(x, steps, keys), context(steps)), ball, goal, 1.0).x
+        return tf.stop_gradient(x)
 
     def _contexts(self, clean: tf.Tensor, keys: tf.Tensor, data: Any) -> Callable[[tf.Tensor], Any]:
         """Maps a step to the objective's context, which is computed once for each view that recurs."""
@@ -83,7 +125,7 @@ def differentiate(function: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[A
         if gradient is None:
             raise ValueError(
                 "No gradient reaches the input: the model rounds it, casts it to integers, stops the gradient or "
-                "leaves TensorFlow. That hides weakness and is not robustness. Attack the model without that step."
+                f"leaves TensorFlow. {_CUT}"
             )
         return tf.convert_to_tensor(gradient)
 

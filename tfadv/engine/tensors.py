@@ -10,6 +10,11 @@ def example_axes(x: tf.Tensor) -> list[int]:
     return list(range(1, x.shape.rank))
 
 
+def axis_size(x: tf.Tensor, axis: int) -> tf.Tensor | int:
+    """A plain number where the size is known while tracing, so that shapes and checks can use it."""
+    return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
+
+
 def expand_like(values: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """Appends axes of length 1 to `values` until it has the rank of `x`."""
     return values[(..., *[None] * (x.shape.rank - values.shape.rank))]

@@ -5,6 +5,7 @@ import dataclasses
 import tensorflow as tf
 
 from tfadv.engine import device, randomness
+from tfadv.engine.tensors import axis_size
 
 
 class View:
@@ -97,8 +98,8 @@ def _resampling(old: tf.Tensor, new: tf.Tensor | int, stride: tf.Tensor, start: 
 
 def _resample(images: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     for matrix in (rows, columns):
-        batch, height, width, channels = tf.unstack(tf.shape(images))
+        batch, height, width, channels = (axis_size(images, axis) for axis in range(4))
         mixed = matrix @ tf.reshape(images, [batch, height, width * channels])
-        mixed = tf.reshape(mixed, [batch, tf.shape(matrix)[-2], width, images.shape[-1] or channels])
+        mixed = tf.reshape(mixed, [batch, tf.shape(matrix)[-2], width, channels])
         images = tf.transpose(mixed, [0, 2, 1, 3])
     return images

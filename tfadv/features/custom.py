@@ -69,11 +69,14 @@ def resolve(
         )
         if preprocess is None and name in vgg16_weights.KERAS_LAYERS:
             layer = vgg16_weights.KERAS_LAYERS[name]
-            return VGG16(layer, functools.partial(vgg16_weights.from_keras, model, layer))
+            copied = vgg16_weights.from_keras(model, layer)
+            return VGG16(layer, lambda: copied)
         if preprocess is None:
             raise ValueError(f"Keras's VGG16 needs preprocess= for {name!r}, which is not one of its convolutions.")
     if name is not None:
         model = keras.Model(model.inputs[0], model.get_layer(name).output)
+    if len(getattr(model, "outputs", None) or ()) > 1:
+        raise ValueError("The model has several outputs. Name one layer with features=(model, name).")
     return ModelFeatures(Victim(model, preprocess))
 
 

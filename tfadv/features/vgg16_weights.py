@@ -62,7 +62,7 @@ def _read(path: str | os.PathLike[str], layer: str) -> list[np.ndarray]:
     try:
         with safetensors.safe_open(path, "np") as file:
             return [file.get_tensor(name).astype(np.float32) for name in _tensor_names(layer)]
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, OSError) as error:
         raise ValueError(f"{path} is not a safetensors file with timm's VGG16 up to {layer}: {error}") from error
 
 
@@ -78,7 +78,7 @@ def _cached(layer: str) -> list[np.ndarray]:
     try:
         if _intact(tensors := _read(path, layer)):
             return tensors
-    except (FileNotFoundError, ValueError):
+    except ValueError:
         pass  # A missing or damaged copy is fetched anew.
     try:
         fetched = hub.VGG16.fetch(_tensor_names(layer))

@@ -63,6 +63,7 @@ INCEPTION_V3 = Checkpoint("timm/inception_v3.tv_in1k", "393d84cc85c467d8fbc0dc81
 INCEPTION_RESNET_V2 = Checkpoint("timm/inception_resnet_v2.tf_in1k", "836b07d7d599da247de92f148c7a07fda18afced")
 RESNET18 = Checkpoint("timm/resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf")
 RESNET50 = Checkpoint("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef")
+WAV2VEC2 = Checkpoint("facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d6156")
 _VIT = Checkpoint("google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3")
 
 # The input statistics of the VGG16 and ResNet checkpoints, for RGB in 0..1.

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageSequence, PngImagePlugin
 
 from tfadv.io.files import atomic_write
 
@@ -19,6 +19,17 @@ MAX_PIXELS = 64_000_000
 SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
 SUFFIXES |= {".tif", ".tiff", ".webp"}
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails if one of them is malformed.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +52,13 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_FORMATS) as image,
+            open(path, "rb") as file,  # Given a name, Pillow maps raw TIFFs into memory and misses their rotation.
+            Image.open(file, formats=_FORMATS) as image,
         ):
             return _decode(image)
     except Image.UnidentifiedImageError as error:
         raise ValueError(f"it is not an image in one of the formats {', '.join(_FORMATS)}") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError, ImageCms.PyCMSError) as error:
+    except Exception as error:  # Decoders raise all kinds on damaged files.
         raise ValueError(str(error)) from error
 
 
@@ -76,16 +88,21 @@ def read_png_text(path: str | os.PathLike[str], key: str) -> str | None:
 def _decode(image: Any) -> Picture:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
-    if getattr(image, "is_animated", False) and image.format != "MPO":  # A camera's MPO is a photo with previews.
+    tags = dict(getattr(image, "tag_v2", {}))
+    if _has_several_pictures(image):
         raise ValueError("it has several frames; save each as a file of its own")
     _match_transparent_colour(image)
     colour = {key: image.info[key] for key in ("icc_profile", "gamma", "chromaticity") if image.info.get(key)}
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # A TIFF turns itself here.
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
+        image = image.transpose(turn)
 
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255.
         deep = np.asarray(image)[..., None]
-        if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
-            raise ValueError("its 32-bit values have no fixed range; save it with 8 or 16 bits")
+        if image.mode == "F" or tags.get(ExifTags.Base.BitsPerSample, (16,)) != (16,) or deep.min() < 0:
+            raise ValueError("its 12-bit, 32-bit or signed values have no fixed range; save it with 8 or 16 bits")
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+            deep = 65535 - deep
         clear = image.info.get("transparency")
         alpha = None if clear is None else np.where(deep == clear, 0, 255).astype(np.uint8)
         return Picture(np.rint(deep / 257).astype(np.uint8), alpha, colour)
@@ -98,6 +115,17 @@ def _decode(image: Any) -> Picture:
         return Picture(np.atleast_3d(image.convert(mode)), None, colour)
     pixels = np.asarray(image.convert(f"{mode}A"))
     return Picture(pixels[..., :-1], pixels[..., -1:], colour)
+
+
+def _has_several_pictures(image: Any) -> bool:
+    """Previews do not count: a camera's MPO has them, and a TIFF may."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    pictures = sum(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1 for page in ImageSequence.Iterator(image))
+    image.seek(0)
+    return pictures > 1 or bool(image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1)
 
 
 def _match_transparent_colour(image: Any) -> None:

@@ -55,6 +55,11 @@ def plan(inputs: Sequence[Path], out: Path) -> tuple[list[Job], list[Path]]:
             raise ValueError(f"{other.source} and {source} would both be written to {job.target}. Rename one.")
         if job.target.resolve() in sources:
             raise ValueError(f"{job.target} is an input and would be overwritten. Choose another --out.")
+    for job in jobs.values():
+        if any(clash := jobs.get(str(parent).casefold()) for parent in job.target.parents):
+            raise ValueError(
+                f"{job.source}'s folder has the name of the result of {clash and clash.source}. Rename one."
+            )
     return list(jobs.values()), others
 
 
@@ -67,14 +72,20 @@ def _walk(folder: Path, out: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(parent)
         visible = [here / name for name in sorted(files) if not name.startswith(".")]
-        if here.resolve() == out.resolve() and visible and SETTINGS_FILE not in files:
-            raise ValueError(f"{out} holds inputs, where results would mix with them. Choose another --out.")
         above = here.parents[: len(here.relative_to(folder).parts)]
-        if above and (SETTINGS_FILE in files or any(here.samefile(outer) for outer in above)):
-            folders.clear()  # Earlier results, or a link that leads in a circle.
+        if any(here.samefile(outer) for outer in above):
+            folders.clear()  # A link that leads in a circle.
             continue
+        if any((inner / SETTINGS_FILE).exists() for inner in (here, *above)[:-1]):
+            visible = [path for path in visible if path.name != SETTINGS_FILE and not _is_result(path)]
+        if here.resolve() == out.resolve() and any(path.suffix.lower() in images.SUFFIXES for path in visible):
+            raise ValueError(f"{out} holds inputs, where results would mix with them. Choose another --out.")
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from visible
+
+
+def _is_result(path: Path) -> bool:
+    return images.read_png_text(path, _ORIGIN_KEY) is not None
 
 
 class ResultFolder:
@@ -116,7 +127,7 @@ class ResultFolder:
 
     def _check_settings(self) -> None:
         path = self._path / SETTINGS_FILE
-        if not path.exists():
+        if not path.exists() or not any(map(_is_result, self._path.rglob("*.png"))):
             with atomic_write(path) as file:
                 file.write(json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings}).encode() + b"\n")
             return

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfadv.engine import device
-from tfadv.engine.loop import Objective, differentiate
+from tfadv.engine.loop import Objective, Reading, differentiate
 from tfadv.features.base import Features
 
 
@@ -31,8 +31,10 @@ class Distortion(Objective):
     def prepare(self, clean: tf.Tensor, data: Any) -> tf.Tensor:
         return self._program.features(clean, *self._range)
 
-    def gradient(self, x: tf.Tensor, context: tf.Tensor, progress: tf.Tensor) -> tf.Tensor:
-        return self._program.gradient(x, context, tf.constant(self._weights), *self._range)
+    def read(self, x: tf.Tensor, context: tf.Tensor, progress: tf.Tensor) -> Reading:
+        if len(self._weights) not in (1, context.shape[-1]):
+            raise ValueError(f"There are {len(self._weights)} channel_weights for {context.shape[-1]} channels.")
+        return Reading(self._program.gradient(x, context, tf.constant(self._weights), *self._range))
 
 
 def _program(features: Features) -> _Program:

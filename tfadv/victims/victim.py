@@ -23,10 +23,16 @@ class Victim:
     def __init__(
         self, model: Any, preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None, output: str | int | None = None
     ) -> None:
-        self.model, self.preprocess = _restore(model), _restore(preprocess)
+        self.model, self.preprocess = restore(model), restore(preprocess)
         self.output = output
         if not callable(self.model):
             raise TypeError(f"The model must be a Keras model or a function, not {type(model).__name__}.")
+
+    @property
+    def takes_any_length(self) -> bool:
+        """False if the model is known to need one size along its first axis after the batch."""
+        inputs = getattr(self.preprocess or self.model, "inputs", None)
+        return not inputs or inputs[0].shape[1] is None
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         if self.preprocess is not None:
@@ -42,14 +48,10 @@ class Victim:
         return tf.cast(flat[0], tf.float32)
 
     def get_weights(self) -> list[np.ndarray]:
-        """The arrays to save. Keras would write a file that nobody can load for a function that it does not know."""
+        """The arrays to save."""
         for part in (self.model, self.preprocess):
-            known = part is None or isinstance(part, keras.Layer) or part in keras.saving.get_custom_objects().values()
-            if not known:
-                raise ValueError(
-                    f"Cannot save an attack that holds {part!r}. Use a Keras model or layer, or decorate the function "
-                    "with @keras.saving.register_keras_serializable()."
-                )
+            if part is not None and not isinstance(part, keras.Layer):
+                check_registered(part)
         return [variable.numpy() for variable in self._variables()]
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
@@ -66,7 +68,16 @@ class Victim:
         return list(found.values())
 
 
-def _restore(value: Any) -> Any:
+def check_registered(part: Any) -> None:
+    """For a function or class that it does not know, Keras would write a file that nobody can load."""
+    if part not in keras.saving.get_custom_objects().values():
+        raise ValueError(
+            f"Cannot save an attack that holds {part!r}. Decorate it with @keras.saving.register_keras_serializable()."
+        )
+
+
+def restore(value: Any) -> Any:
+    """Rebuilds an argument that comes from a saved config."""
     return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
 
 

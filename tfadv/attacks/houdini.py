@@ -1,0 +1,72 @@
+"""The Houdini attack."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfadv.attacks import arguments
+from tfadv.attacks.white_box import WhiteBox
+from tfadv.objectives.houdini import houdini, score_scale
+from tfadv.tasks import Task
+
+# Sigma on the first step and on the last, as a share of the gaps that are still open.
+_FIRST_SIGMA, _LAST_SIGMA = 1.0, 0.3
+# A unit that is already won needs attention only when it is about to slip back.
+_WON_SIGMA = 1 / 3
+
+
+@keras.saving.register_keras_serializable("tfadv")
+class Houdini(WhiteBox):
+    """Attacks the task's real metric, and returns each example's best iterate by that metric.
+
+    Raises `sum(Phi(gap / sigma) * loss)` over the task's units, or lowers it with a target. The effort thus goes to the
+    pixels, joints or frames that are closest to flipping and that the metric values most.
+
+    >>> task = tfadv.tasks.Segmentation(ignore_class=11)
+    >>> adversarial = tfadv.Houdini(model, task, epsilon=1, value_range=(0, 255))(images, masks)
+
+    Reference: Cisse, Adi, Neverova and Keshet, "Houdini: Fooling Deep Structured Visual and Speech Recognition Models
+    with Adversarial Examples".
+
+    Args:
+        sigma: a fixed scale of the scores; the paper's is 1. `None` takes it from each example's own gaps on each step.
+        **kwargs: the arguments of `WhiteBox`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        task: Task | None = None,
+        *,
+        steps: int = 20,
+        sigma: float | None = None,
+        random_start: bool = False,
+        keep_best: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, task, steps=steps, random_start=random_start, keep_best=keep_best, **kwargs)
+        if sigma == 0:
+            raise ValueError("sigma must be above 0, or None to take it from the model's scores.")
+        self._sigma = sigma if sigma is None else arguments.amount("sigma", sigma)
+
+    @staticmethod
+    def _default_stepping(steps: int) -> dict[str, Any]:
+        """A long run gains from smaller steps and a longer memory, above all on rough losses such as speech models'."""
+        first, momentum = (np.interp(steps, (20, 40, 200), values) for values in ((1, 0.5, 0.2), (0.5, 0.5, 0.95)))
+        return {"relative_step": (first, first / 10), "momentum": momentum}
+
+    def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
+        gap, loss = self.task.terms(outputs, labels, targeted)
+        lead = -gap if targeted else gap  # Positive where the attacker has won. Phi(-z) is 1 - Phi(z).
+        if self._sigma is not None:
+            return houdini(lead, loss, self._sigma, rescale=True)
+        open_loss = tf.where(lead <= 0, loss, 0.0)
+        scale = score_scale(lead, tf.where(tf.reduce_any(open_loss > 0, -1, keepdims=True), open_loss, loss))
+        share = tf.where(lead > 0, _WON_SIGMA, 1.0)
+        sigma = scale * (_FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress) * share
+        return houdini(lead, loss * share, sigma, rescale=True)  # `share` cancels in equation 9's factor 1 / sigma.
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "sigma": self._sigma}

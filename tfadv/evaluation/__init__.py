@@ -1,0 +1,1 @@
+"""Measuring what an attack did."""

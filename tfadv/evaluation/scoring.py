@@ -1,0 +1,71 @@
+"""A model's metrics and predictions under a task."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfadv.attacks import arguments
+from tfadv.engine.device import Graph
+from tfadv.tasks import Classification, Task
+from tfadv.victims.victim import Victim
+
+
+class Scorer:
+    """Scores inputs exactly as an attack on the same model and task does. Keep one, and it traces the model once.
+
+    >>> scorer = tfadv.Scorer(model, tfadv.tasks.Segmentation(ignore_class=11))
+    >>> scorer(images, masks)["miou"], scorer(adversarial, masks)["miou"]
+
+    `preprocess` and `output` are as for the attacks.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        task: Task | None = None,
+        *,
+        batch_size: int = 16,
+        preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        output: str | int | None = None,
+    ) -> None:
+        self._victim = victim = Victim(model, preprocess, output)
+        self._task = task = task or Classification()
+        self._batch_size = arguments.whole_number("batch_size", batch_size, 1)
+
+        def statistics(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+            outputs = task.run(victim, x)
+            return task.statistics(outputs, task.read_labels(labels, outputs))
+
+        self._statistics = Graph(statistics)
+        self._predict = Graph(lambda x: task.predict(task.run(victim, x)))
+
+    def __call__(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, float]:
+        """The metrics of all examples together, as fractions. The attacked one comes first."""
+        total = self._map(self._statistics, inputs, lengths, labels).sum(0, dtype=np.float64)
+        return {name: float(value) for name, value in self._task.metrics(tf.constant(total)).items()}
+
+    def each(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, np.ndarray]:
+        """The metrics of each example, which `level=` refers to. NaN marks one that has nothing to score."""
+        statistics = tf.constant(self._map(self._statistics, inputs, lengths, labels))
+        return {name: np.asarray(value) for name, value in self._task.example_metrics(statistics).items()}
+
+    def predict(self, inputs: Any, *, lengths: Any = None) -> Any:
+        """The model's answers as labels: an array, or a list of transcripts."""
+        answers = self._map(self._predict, inputs, lengths)
+        return [text.decode() for text in answers] if answers.dtype == object else answers
+
+    def _map(self, graph: Graph, inputs: Any, lengths: Any, *labels: Any) -> np.ndarray:
+        inputs = np.asarray(inputs)
+        if not len(inputs):
+            raise ValueError("There are no inputs to score.")
+        shape = tf.zeros(len(inputs))
+        tensors = [arguments.labels("labels", arguments.as_tensor(part), shape) for part in labels]
+        if lengths is not None and self._victim.takes_any_length:
+            ends = arguments.per_example("lengths", lengths, shape, tf.int32).numpy()
+            parts: list[Any] = [np.s_[index : index + 1, :end] for index, end in enumerate(ends)]
+        else:
+            parts = [np.s_[start : start + self._batch_size, :] for start in range(0, len(inputs), self._batch_size)]
+        results = [graph(tf.cast(inputs[part], tf.float32), *(one[part[0]] for one in tensors)) for part in parts]
+        return np.concatenate([result.numpy() for result in results])

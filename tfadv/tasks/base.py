@@ -1,0 +1,82 @@
+"""The interface of a task."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
+
+import tensorflow as tf
+
+from tfadv.victims.logits import Model
+
+
+class Terms(NamedTuple):
+    """An example's Houdini terms: one for each pixel, joint, frame or other unit that the metric counts.
+
+    Attributes:
+        gap: `(batch, units)`, the score of the best wrong answer less that of the right one. Positive means wrong.
+        loss: `(batch, units)`, what the metric loses if that unit goes wrong; 0 for a unit that does not count.
+    """
+
+    gap: tf.Tensor
+    loss: tf.Tensor
+
+
+class Task(abc.ABC):
+    """Subclass this as a frozen dataclass, with TensorFlow operations in every method.
+
+    `outputs` is always what `run` returned, and `labels` what `read_labels` or `predict` returned.
+    """
+
+    higher_is_better: ClassVar[bool] = True
+
+    def run(self, model: Model, x: tf.Tensor | None) -> Any:
+        """Calls the model, and brings its outputs into the form that the other methods take."""
+        return model(x)
+
+    def read_labels(self, labels: tf.Tensor, outputs: Any) -> Any:
+        """Checks users' labels, and brings them into one form."""
+        return tf.reshape(tf.cast(labels, tf.float32), tf.shape(outputs))
+
+    @abc.abstractmethod
+    def predict(self, outputs: Any) -> tf.Tensor:
+        """The model's answers, as labels that `read_labels` accepts."""
+
+    @abc.abstractmethod
+    def statistics(self, outputs: Any, labels: Any) -> tf.Tensor:
+        """Counts for each example that can be added up over examples. By default `(batch, 2)`: right, and all."""
+
+    def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Turns statistics into metrics, the attacked one first. NaN stands for an example with nothing to score."""
+        return {"accuracy": statistics[..., 0] / statistics[..., 1]}
+
+    def example_metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The same for single examples, where that needs another definition."""
+        return self.metrics(statistics)
+
+    @abc.abstractmethod
+    def loss(self, outputs: Any, labels: Any) -> tf.Tensor:
+        """Each example's usual training loss, which PGD ascends."""
+
+    @abc.abstractmethod
+    def terms(self, outputs: Any, labels: Any, targeted: bool) -> Terms:
+        """The Houdini terms. If `targeted`, the labels are the target, and the attack will make the gaps negative."""
+
+    def grid(self, rank: int, value_range: tuple[Any, Any]) -> float | None:
+        """The spacing of the values in which float inputs of this rank and range get saved, if there is one."""
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) if dataclasses.is_dataclass(self) else {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+
+def attacked_first(metrics: dict[str, tf.Tensor], name: str) -> dict[str, tf.Tensor]:
+    return {name: metrics[name], **metrics}
+
+
+def check_metric(name: str, choices: tuple[str, ...]) -> None:
+    if name not in choices:
+        raise ValueError(f"metric must be one of {', '.join(choices)}, not {name!r}.")

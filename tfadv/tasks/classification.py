@@ -1,0 +1,84 @@
+"""Classification: one of many classes, yes or no, or several labels at once."""
+
+import dataclasses
+
+import keras
+import tensorflow as tf
+
+from tfadv.engine.tensors import axis_size, count, require
+from tfadv.tasks import choices
+from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
+from tfadv.victims.logits import Model, binary_logits, class_logits
+
+
+@keras.saving.register_keras_serializable("tfadv")
+@dataclasses.dataclass(frozen=True)
+class Classification(Task):
+    """Outputs are `(batch, classes)`; a single output means yes or no. Labels are class indices or one-hot.
+
+    Args:
+        metric: `"top1"` or `"top5"`.
+        multi_label: every output is a yes or no of its own, and labels are `(batch, outputs)` zeros and ones. The
+            metrics are then `accuracy` over all labels, which is attacked, and `exact_match`.
+        from_logits: whether the outputs are logits, and not probabilities. `None` finds out.
+    """
+
+    metric: str = "top1"
+    multi_label: bool = False
+    from_logits: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_metric(self.metric, ("top1",) if self.multi_label else ("top1", "top5"))
+
+    def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
+        outputs = model(x)
+        if any(size != 1 for size in outputs.shape[1:-1]):
+            raise ValueError(f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task.")
+        if self.multi_label or outputs.shape.rank == 1 or outputs.shape[-1] == 1:
+            logits = binary_logits(outputs, self.from_logits, model, x)
+            return choices.two_classes(tf.reshape(logits, [tf.shape(logits)[0], -1]))
+        return tf.reshape(class_logits(outputs, self.from_logits), [-1, 1, axis_size(outputs, -1)])
+
+    def read_labels(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        batch, units, classes = tf.unstack(tf.shape(outputs))
+        labels = tf.reshape(tf.cast(labels, tf.float32), [batch, -1])
+        width = tf.shape(labels)[1]
+        if self.multi_label:
+            require(width == units, "Each example needs {} zeros and ones, but has {} labels.", units, width)
+            return choices.class_indices(labels, classes)
+        require(
+            (width == 1) | ((width == classes) & tf.reduce_all(tf.abs(tf.reduce_sum(labels, 1) - 1) < 0.01)),
+            "Labels must be class indices, or one-hot over the model's {} classes. For several labels at once, use "
+            "Classification(multi_label=True).",
+            classes,
+        )
+        indices = tf.where(width == 1, labels[:, 0], tf.cast(tf.argmax(labels, 1), tf.float32))
+        return choices.class_indices(indices[:, None], classes)
+
+    def predict(self, outputs: tf.Tensor) -> tf.Tensor:
+        best = tf.argmax(outputs, -1, tf.int32)
+        return best if self.multi_label else best[:, 0]
+
+    def statistics(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        right, wrong = choices.split(outputs, labels)
+        top1 = count(tf.argmax(outputs, -1, tf.int32) == labels, 1)
+        units = count(labels >= 0, 1)
+        second = (top1 == units)[:, None] if self.multi_label else count(wrong > right[..., None], -1) < 5
+        return tf.stack([top1, units, count(second, 1), tf.ones_like(units)], 1)
+
+    def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
+        first, second = statistics[..., 0] / statistics[..., 1], statistics[..., 2] / statistics[..., 3]
+        if self.multi_label:
+            return {"accuracy": first, "exact_match": second}
+        return attacked_first({"top1": first, "top5": second}, self.metric)
+
+    def loss(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(choices.cross_entropy(outputs, labels), 1)
+
+    def terms(self, outputs: tf.Tensor, labels: tf.Tensor, targeted: bool) -> Terms:
+        if self.metric == "top5":  # All of the five best wrong classes must pass the right one.
+            right, wrong = choices.split(outputs, labels)
+            gap = tf.math.top_k(wrong[:, 0], tf.minimum(5, tf.shape(wrong)[-1] - 1)).values - right
+        else:
+            gap = choices.gap(outputs, labels)
+        return Terms(gap, tf.ones_like(gap))

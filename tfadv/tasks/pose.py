@@ -1,0 +1,123 @@
+"""Single-person pose estimation from heatmaps."""
+
+import dataclasses
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfadv.engine.tensors import axis_size, count, require
+from tfadv.tasks.base import Task, Terms
+from tfadv.tasks.choices import IMPOSSIBLE
+from tfadv.victims.logits import Model
+
+
+class Heatmaps(NamedTuple):
+    scores: tf.Tensor  # (batch, joints, cells)
+    centres: tf.Tensor  # (cells, 2): x and y in input pixels
+    stride: tf.Tensor  # x and y
+
+
+class Joints(NamedTuple):
+    squared_distance: tf.Tensor  # (batch, joints, cells), in input pixels
+    near: tf.Tensor  # (batch, joints, cells): whether a peak there counts as right
+    visible: tf.Tensor  # (batch, joints)
+    scored: tf.Tensor  # (batch, joints): visible, on a person whose head size is known
+
+
+@keras.saving.register_keras_serializable("tfadv")
+@dataclasses.dataclass(frozen=True)
+class Pose(Task):
+    """Outputs are heatmaps `(batch, height, width, joints)` at any stride. A joint lies at its highest cell's centre.
+
+    Labels are `(batch, joints, 3)`: x and y in input pixels, and a visibility that is 0 for a joint that does not
+    count. A fourth column, if there is one, holds the head size in pixels.
+
+    Args:
+        head: the two joints whose distance is the head size. Where one is not visible, the person is not scored.
+        threshold: PCKh counts a joint as right within this many head sizes.
+        spread: the standard deviation, in heatmap cells, of the peaks that the model was trained on. Only PGD uses it.
+        stride: input pixels for each heatmap cell. `None` takes it from the two sizes.
+    """
+
+    head: tuple[int, int] | None = None
+    threshold: float = 0.5
+    spread: float = 1.0
+    stride: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.head is not None and len(set(self.head)) != 2:
+            raise ValueError(f"head must name two different joints, not {self.head!r}.")
+        if not (self.threshold > 0 and self.spread > 0):
+            raise ValueError("threshold and spread must be above 0.")
+
+    def run(self, model: Model, x: tf.Tensor | None) -> Heatmaps:
+        outputs = model(x)
+        if outputs.shape.rank != 4:
+            raise ValueError(f"Pose needs heatmaps (batch, height, width, joints), not {outputs.shape}.")
+        batch, height, width, joints = (axis_size(outputs, axis) for axis in range(4))
+        if self.stride is not None:
+            stride = tf.fill([2], float(self.stride))
+        elif x is None:
+            raise ValueError("A loss does not see the images, so it needs Pose(stride=...).")
+        else:
+            stride = tf.cast(tf.shape(x)[2:0:-1] / tf.stack([width, height]), tf.float32)
+        cells = tf.reshape(tf.stack(tf.meshgrid(tf.range(width), tf.range(height)), -1), [-1, 2])
+        scores = tf.transpose(tf.reshape(outputs, [batch, height * width, joints]), [0, 2, 1])
+        return Heatmaps(scores, (tf.cast(cells, tf.float32) + 0.5) * stride, stride)
+
+    def read_labels(self, labels: tf.Tensor, outputs: Heatmaps) -> Joints:
+        if labels.shape.rank != 3 or labels.shape[-1] not in (3, 4):
+            raise ValueError(f"Pose labels must be (batch, joints, 3): x, y and visibility. Got {labels.shape}.")
+        labels, joints = tf.cast(labels, tf.float32), axis_size(outputs.scores, 1)
+        given = axis_size(labels, 1)
+        require(given == joints, "The labels have {} joints, but the heatmaps' last axis has {}.", given, joints)
+        visible = labels[..., 2] > 0
+        places = tf.where(visible[..., None], labels[..., :2], 0.0)
+        require(tf.math.is_finite(places), "A visible joint has NaN or infinite coordinates.")
+        require(
+            (tf.reduce_max(places) > 1) | (tf.reduce_max(places) <= 0),
+            "The joints all lie within 0..1. Give them in input pixels.",
+        )
+        if labels.shape[-1] == 4:
+            size = tf.reduce_max(tf.where(visible, labels[..., 3], 0.0), 1)
+        elif self.head is None:
+            raise ValueError("PCKh needs a head size: use Pose(head=(joint, joint)), or give it as a fourth column.")
+        else:
+            require(max(self.head) < joints, f"head={self.head} names a joint beyond the model's {{}}.", joints)
+            first, second = self.head
+            size = tf.where(
+                visible[:, first] & visible[:, second], tf.norm(places[:, first] - places[:, second], axis=1), 0
+            )
+        squared = tf.reduce_sum((outputs.centres - places[:, :, None]) ** 2, -1)
+        near = squared < (self.threshold * size[:, None, None]) ** 2
+        return Joints(squared, near, visible, visible & (size[:, None] > 0))
+
+    def predict(self, outputs: Heatmaps) -> tf.Tensor:
+        places = tf.gather(outputs.centres, tf.argmax(outputs.scores, -1))
+        labels = tf.concat([places, tf.ones_like(places[..., :1])], -1)
+        if self.head is None:
+            return labels
+        # Both ends of the head may fall into one cell, which must not leave the person unscored.
+        size = tf.maximum(
+            tf.norm(places[:, self.head[0]] - places[:, self.head[1]], axis=1), tf.reduce_max(outputs.stride)
+        )
+        return tf.concat([labels, size[:, None, None] * labels[..., 2:]], -1)
+
+    def statistics(self, outputs: Heatmaps, labels: Joints) -> tf.Tensor:
+        right = tf.gather(labels.near, tf.argmax(outputs.scores, -1), batch_dims=2)
+        return tf.stack([count(right & labels.scored, 1), count(labels.scored, 1)], 1)
+
+    def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"pckh": statistics[..., 0] / statistics[..., 1]}
+
+    def loss(self, outputs: Heatmaps, labels: Joints) -> tf.Tensor:
+        peaks = tf.exp(-labels.squared_distance / (2 * self.spread**2 * tf.reduce_prod(outputs.stride)))
+        return tf.reduce_mean(tf.where(labels.visible, tf.reduce_mean((outputs.scores - peaks) ** 2, -1), 0.0), 1)
+
+    def terms(self, outputs: Heatmaps, labels: Joints, targeted: bool) -> Terms:
+        """The rival is the best cell outside the PCKh radius (equation 11), and the reference the best one inside."""
+        inside = tf.reduce_max(tf.where(labels.near, outputs.scores, IMPOSSIBLE), -1)
+        outside = tf.reduce_max(tf.where(labels.near, IMPOSSIBLE, outputs.scores), -1)
+        undecided = labels.scored & (inside > IMPOSSIBLE) & (outside > IMPOSSIBLE)
+        return Terms(tf.where(undecided, outside - inside, 0.0), tf.cast(undecided, tf.float32))

@@ -1,0 +1,67 @@
+"""Logits from a model that may end in softmax or sigmoid. Gradients through saturated probabilities vanish."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tfadv.engine.tensors import example_axes, expand_like
+
+Model = Callable[[tf.Tensor], tf.Tensor]
+
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def class_logits(outputs: tf.Tensor, from_logits: bool | None) -> tf.Tensor:
+    """Scores whose softmax over the last axis is the model's distribution. `None` finds out what `outputs` are."""
+    if from_logits:
+        return outputs
+    if (known := _before_activation(outputs)) is not None:
+        return known
+    if from_logits is None:
+        plausible = (tf.reduce_min(outputs, -1) >= 0) & (tf.abs(tf.reduce_sum(outputs, -1) - 1) < 0.02)
+        return tf.where(expand_like(tf.reduce_all(plausible, example_axes(plausible)), outputs), _log(outputs), outputs)
+    return _log(outputs)
+
+
+def binary_logits(outputs: tf.Tensor, from_logits: bool | None, model: Model, x: tf.Tensor | None) -> tf.Tensor:
+    """Scores that are positive where the model says yes."""
+    if from_logits:
+        return outputs
+    if (known := _before_activation(outputs)) is not None:
+        return known
+
+    def bounded(values: tf.Tensor) -> tf.Tensor:
+        return ~tf.reduce_any((values < 0) | (values > 1))
+
+    def bounded_on_extreme_inputs() -> tf.Tensor:
+        # Logits can lie in 0..1 by chance, but they do not stay there on inputs this large.
+        noise = 1e4 * tf.random.stateless_normal(tf.concat([[2], tf.shape(x)[1:]], 0), (0, 0))
+        return bounded(
+            model(tf.ensure_shape(tf.concat([noise, -noise], 0), [None, *tf.convert_to_tensor(x).shape[1:]]))
+        )
+
+    probabilities = tf.constant(True) if from_logits is False else bounded(outputs)
+    if from_logits is None and x is not None:
+        probabilities = tf.cond(probabilities, bounded_on_extreme_inputs, lambda: tf.constant(False))
+    return tf.where(probabilities, _log(outputs) - _log(1 - outputs), outputs)
+
+
+def _log(probabilities: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(tf.maximum(probabilities, _TINY))
+
+
+def _before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
+    """Walks back through the traced graph to what went into a final softmax or sigmoid."""
+    if not tf.is_symbolic_tensor(outputs):
+        return None
+    op = outputs.op
+    while op.type in _KEEP_VALUES or (op.type == "StridedSlice" and op.inputs[0].shape[1:] == [1]):
+        op = op.inputs[0].op
+    if op.type not in ("Softmax", "Sigmoid"):
+        return None
+    logits = tf.cast(op.inputs[0], tf.float32)
+    if op.type == "Softmax":
+        logits = tf.nn.log_softmax(logits)
+    return tf.ensure_shape(tf.reshape(logits, tf.shape(outputs)), outputs.shape)
