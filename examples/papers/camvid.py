@@ -3,11 +3,9 @@
 python examples/papers/camvid.py DATA/camvid runs/camvid.keras
 """
 
-import argparse
 from pathlib import Path
 
 import heatmap_net
-import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
@@ -34,12 +32,7 @@ def augment(image: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=1200)
-    args = parser.parse_args()
-    keras.utils.set_random_seed(0)
+    args = heatmap_net.start(__doc__)
     images, masks = load(args.data / "train")
     weights = np.bincount(masks.ravel())[:CLASSES] ** -0.25
     weights = tf.constant(weights / weights.mean(), tf.float32)
@@ -50,7 +43,6 @@ def main() -> None:
 
     batches = tf.data.Dataset.from_tensor_slices((images, masks)).shuffle(len(images)).repeat().map(augment).batch(4)
     model = heatmap_net.train(heatmap_net.build(SHAPE, CLASSES, (48, 64)), batches, loss, args.steps, 2e-3)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
     model.save(args.out)
 
 

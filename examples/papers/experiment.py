@@ -15,6 +15,9 @@ import tfadv
 
 # Baselines return their best iterate, as Houdini does, and choose their steps from these.
 GRID = [{"relative_step": (first, 0.1), "momentum": momentum} for first in (0.5, 1, 2) for momentum in (0, 0.5)]
+FINE_GRID = [
+    {"relative_step": (first, first / 10), "momentum": momentum} for first in (0.1, 0.25, 0.5) for momentum in (0, 0.5)
+]
 BASELINE = {"keep_best": True, "random_start": False}
 
 

@@ -1,5 +1,8 @@
 """The small dense-prediction network and the training schedule that the CamVid and LSP victims share."""
 
+import argparse
+from pathlib import Path
+
 import keras
 import tensorflow as tf
 from keras import layers
@@ -7,6 +10,18 @@ from keras import layers
 from tfadv.io import hub
 from tfadv.zoo.classifiers import normalise
 from tfadv.zoo.resnet import resnet
+
+
+def start(description: str | None) -> argparse.Namespace:
+    """Reads a training script's arguments, and seeds it."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--steps", type=int, default=1200)
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    keras.utils.set_random_seed(0)
+    return args
 
 
 def build(shape: tuple[int, int], channels: int, widths: tuple[int, ...]) -> keras.Model:

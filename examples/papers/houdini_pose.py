@@ -68,7 +68,7 @@ def main() -> None:
                 tuning[0], smallest(tfadv.PGD, share, *tuning, settings), value_range=RANGE
             ).mean()
 
-        tuned = experiment.tune("MSE", functools.partial(tuning_size, 0))
+        tuned = experiment.tune("MSE", functools.partial(tuning_size, 0), experiment.FINE_GRID)
         for share in (0.5, 0):
             for name, kind, settings in (("MSE", tfadv.PGD, tuned), ("Houdini", tfadv.Houdini, {})):
                 report(f"{name}, down to {share:.0%} of clean", smallest(kind, share, images, joints, settings), joints)

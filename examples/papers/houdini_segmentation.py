@@ -71,7 +71,7 @@ def main() -> None:
             attacked = halve(tfadv.PGD, tuning_images, tuning_masks, settings)
             return perceptibility.rms(tuning_images, attacked, value_range=RANGE).mean()
 
-        for name, settings in (("NLL", experiment.tune("NLL", tuning_size)), ("Houdini", {})):
+        for name, settings in (("NLL", experiment.tune("NLL", tuning_size, experiment.FINE_GRID)), ("Houdini", {})):
             attacked = halve(METHODS[name], images, masks, settings)
             halved = scorer.each(attacked, masks)["miou"] <= scorer.each(images, masks)["miou"] / 2
             experiment.row(name, f"{halved.sum()} halved", *sizes(attacked))
@@ -79,7 +79,8 @@ def main() -> None:
     if "targeted" in args.parts:
         targets = np.roll(masks, len(masks) // 2, 0)
         print(f"pixels that match before the attack: {scorer(images, targets)['pixel_accuracy']:.1%}")
-        attack = tfadv.Houdini(model, task, epsilon=16, value_range=RANGE, steps=50)
+        pixels = tfadv.tasks.Segmentation(ignore_class=camvid.VOID, metric="pixel_accuracy")
+        attack = tfadv.Houdini(model, pixels, epsilon=16, value_range=RANGE, steps=100)
         attacked = run(attack, images.astype(np.uint8), target=targets)
         experiment.row("Houdini, targeted", scorer(attacked, targets), *sizes(attacked))
 

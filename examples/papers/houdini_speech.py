@@ -20,6 +20,7 @@ RANGE = (-1, 1)
 STEPS = 10
 TARGET = "OPEN THE FRONT DOOR"
 TARGET_STEPS = 200
+TARGET_SAMPLES = 32000  # The targeted attack gets each clip's first two seconds.
 
 
 def shortest(count: int, *folders: Path) -> tuple[np.ndarray, np.ndarray, list[str]]:
@@ -33,7 +34,7 @@ def shortest(count: int, *folders: Path) -> tuple[np.ndarray, np.ndarray, list[s
     return *tfadv.audio.pad(waveforms), list(texts)
 
 
-def below_signal(audio: np.ndarray, lengths: np.ndarray, decibels: float) -> np.ndarray:
+def below_signal(audio: np.ndarray, lengths: np.ndarray | int, decibels: float) -> np.ndarray:
     return np.sqrt(np.sum(audio**2, 1) / lengths) * 10 ** (-decibels / 20)
 
 
@@ -52,21 +53,19 @@ def whisper() -> Callable[[np.ndarray, np.ndarray, list[str]], float]:
 
 
 def main() -> None:
-    args = experiment.parse(__doc__, ("speed", "untargeted", "probit", "targeted"), "data")
+    args = experiment.parse(__doc__, ("speed", "untargeted", "targeted"), "data")
     model, task = tfadv.zoo.load("wav2vec2"), tfadv.zoo.task("wav2vec2")
     scorer, black_box = tfadv.Scorer(model, task), whisper()
     audio, lengths, texts = shortest(10, args.data / "test-clean", args.data / "dev-clean")
     print(f"clips of {np.round(lengths / 16000, 1)} s, with {len(' '.join(texts).split())} words")
 
     def report(name: str, attacked: np.ndarray) -> None:
-        count = len(attacked)
-        rates = [*scorer(attacked, texts[:count], lengths=lengths[:count]).values()]
-        rates.append(black_box(attacked, lengths[:count], texts[:count]))
-        snr = perceptibility.snr(audio[:count], attacked, lengths=lengths[:count])
+        rates = [*scorer(attacked, texts, lengths=lengths).values(), black_box(attacked, lengths, texts)]
+        snr = perceptibility.snr(audio, attacked, lengths=lengths)
         experiment.row(name, *(f"{100 * rate:.1f}" for rate in rates), f"{snr.min():.1f}")
 
-    def untargeted(kind: type, clips: tuple[Any, Any, Any], steps: int = STEPS, **settings: Any) -> np.ndarray:
-        attack = kind(model, task, epsilon=1, value_range=RANGE, steps=steps, **settings)
+    def untargeted(kind: type, clips: tuple[Any, Any, Any], **settings: Any) -> np.ndarray:
+        attack = kind(model, task, epsilon=1, value_range=RANGE, steps=STEPS, **settings)
         return attack(clips[0], clips[2], lengths=clips[1], epsilon=below_signal(*clips[:2], 40)).numpy()
 
     experiment.row("attack", "WER", "CER", "Whisper's WER", "lowest SNR")
@@ -93,21 +92,13 @@ def main() -> None:
         experiment.plot(args.out / "speech.png", curves, "WER", "LibriSpeech, epsilon 40 dB under the signal")
         tfadv.write_abx(args.out / "abx.html", audio, attacked, lengths=lengths)
 
-    if "probit" in args.parts:  # One step each, since Probit's costs 20 gradients.
-        few = audio[:3], lengths[:3], texts[:3]
-        report("3 clips, clean", few[0])
-        for name, kind in (("CTC", tfadv.PGD), ("Probit", tfadv.Probit), ("Houdini", tfadv.Houdini)):
-            report(f"3 clips, 1 step, {name}", untargeted(kind, few, 1, **experiment.BASELINE))
-
     if "targeted" in args.parts:
         attack = tfadv.Houdini(model, task, epsilon=1, value_range=RANGE, steps=TARGET_STEPS)
-        for clip, length, epsilon in zip(audio, lengths, below_signal(audio, lengths, 25), strict=True):
-            clean = clip[None, :length]
+        for clean in audio[:, None, :TARGET_SAMPLES]:
+            epsilon = below_signal(clean, TARGET_SAMPLES, 25)
             tfadv.audio.write_audio(args.out / "targeted.wav", attack(clean, target=TARGET, epsilon=epsilon)[0])
             saved = tfadv.audio.read_audio(args.out / "targeted.wav")[None]
-            experiment.row(
-                f"{length / 16000:.1f} s", *scorer.predict(saved), f"{perceptibility.snr(clean, saved)[0]:.1f} dB"
-            )
+            experiment.row(*scorer.predict(saved), f"{perceptibility.snr(clean, saved)[0]:.1f} dB")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python examples/papers/lsp.py DATA/lsp runs/lsp.keras
 """
 
-import argparse
 import json
 from pathlib import Path
 
@@ -50,16 +49,10 @@ def loss(joints: tf.Tensor, heatmaps: tf.Tensor) -> tf.Tensor:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=1200)
-    args = parser.parse_args()
-    keras.utils.set_random_seed(0)
+    args = heatmap_net.start(__doc__)
     images, joints = (part[:-HELD_OUT] for part in load(args.data / "train"))
     batches = tf.data.Dataset.from_tensor_slices((images, joints)).shuffle(len(images)).repeat().map(augment).batch(16)
     model = heatmap_net.train(heatmap_net.build((SIZE, SIZE), JOINTS, (48, 96)), batches, loss, args.steps, 2e-3)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
     model.save(args.out)
 
 

@@ -141,3 +141,35 @@ def test_probit_averages_noisy_models(x):
         np.abs(run(samples=n, noise=noise) - optimum(x, 0.3, 2)).mean() for n, noise in ((1, 0), (100, 0.05), (1, 0.05))
     ]
     assert errors[0] < 1e-6 < errors[1] < errors[2] / 2
+
+
+def test_a_runner_up_that_is_hard_to_move_is_no_trap(rng):
+    weights = rng.normal(size=(100, 10)).astype("f")
+    weights[:, 1] = weights[:, 0] + 0.01 * weights[:, 1]
+    bias = np.float32([10, 9, *[0] * 8])
+    x = rng.normal(0, 0.05, (50, 100)).astype("f")
+
+    def model(x):
+        return x @ weights + bias
+
+    gaps = model(x) - model(x)[:, :1]
+    optimum = np.mean((gaps + 0.1 * np.abs(weights - weights[:, :1]).sum(0)).max(1) <= 0)
+    attacked = tfadv.Houdini(model, epsilon=0.1, **RANGE)(x, np.zeros(50))
+    assert tfadv.Scorer(model)(attacked, np.zeros(50))["top1"] <= optimum + 0.1 < 0.5
+
+
+def test_a_generous_epsilon_does_not_inflate_the_smallest_change(x):
+    x = x / 1000
+    attacked = tfadv.Houdini(linear, epsilon=10, steps=60, **RANGE)(x, level=0)
+    np.testing.assert_allclose(np.abs(attacked - x).max(1), np.abs(x @ SLOPE) / np.abs(SLOPE).sum(), rtol=0.05)
+
+
+def test_an_example_without_a_gradient_is_reported_and_spoils_no_other(x, capfd):
+    def model(x):
+        return linear(tf.concat([tf.stop_gradient(x[:1]), x[1:]], 0))
+
+    attack = tfadv.Houdini(model, epsilon=0.3, sigma=1e-3, **RANGE)
+    np.testing.assert_allclose(attack(x)[1:], optimum(x, 0.3)[1:], atol=1e-5)
+    assert "were not attacked" in capfd.readouterr().err
+    with pytest.raises(ValueError, match="gradient was zero"):
+        attack(x[:1])

@@ -44,3 +44,10 @@ def test_the_truth_leaves_the_top_five_wherever_it_can(rng):
     attacked = tfadv.Houdini(same, task, epsilon=0.75, value_range=(-9, 9))(logits)
     kept = tfadv.Scorer(same, task).each(attacked, logits.argmax(1))["top5"]
     np.testing.assert_array_equal(kept, ranked[:, 0] - ranked[:, 5] > 1.5)
+
+
+def test_ties_and_nan_never_flatter_a_model():
+    saturated = np.eye(8, dtype="f")
+    assert tfadv.Scorer(same)(saturated, np.roll(np.arange(8), 1))["top5"] == 0
+    with pytest.raises(ValueError, match="NaN"):
+        tfadv.Scorer(same)(saturated * np.nan, np.zeros(8))

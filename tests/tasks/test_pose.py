@@ -77,3 +77,10 @@ def test_without_labels_the_prediction_is_attacked(x):
 def test_misuse_is_explained(task, labels, message, x):
     with pytest.raises(ValueError, match=message):
         tfadv.Houdini(heatmaps, task, epsilon=1, **RANGE)(x, labels)
+
+
+def test_a_saturated_sigmoid_is_attacked_like_its_logits(x):
+    labels = with_head_size(peaks(x), 9)
+    models = (heatmaps, lambda x: tf.sigmoid(512 * heatmaps(x)))
+    plain, saturated = (tfadv.Houdini(model, Pose(), epsilon=0.05, **RANGE)(x, labels) for model in models)
+    np.testing.assert_array_equal(peaks(saturated), peaks(plain))

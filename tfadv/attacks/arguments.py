@@ -132,6 +132,12 @@ def labels(name: str, value: Any, x: tf.Tensor) -> tf.Tensor | None:
     return value
 
 
+def lengths(value: Any, x: tf.Tensor) -> tf.Tensor:
+    ends, padded = per_example("lengths", value, x, tf.int32), tf.shape(x)[1]
+    require((ends > 0) & (ends <= padded), "lengths must be from 1 to the padded length {}: {}.", padded, ends)
+    return ends
+
+
 def allowed_region(region: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor | None:
     """Combines `region` and `lengths` into zeros and ones that have a batch axis and broadcast to `x`."""
     if region is not None:
@@ -141,9 +147,7 @@ def allowed_region(region: tf.Tensor | None, lengths: tf.Tensor | None, x: tf.Te
         region = tf.broadcast_to(region, tf.concat([tf.shape(x)[:1], tf.shape(region)[1:]], 0))
     if lengths is None:
         return region
-    steps = tf.shape(x)[1]
-    require((lengths > 0) & (lengths <= steps), "lengths must be from 1 to the padded length {}: {}.", steps, lengths)
-    unpadded = expand_like(tf.sequence_mask(lengths, steps, tf.float32), x)
+    unpadded = expand_like(tf.sequence_mask(lengths, tf.shape(x)[1], tf.float32), x)
     return unpadded if region is None else region * unpadded
 
 

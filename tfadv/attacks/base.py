@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     x: tf.Tensor
     epsilon: tf.Tensor
     keys: tf.Tensor
-    region: tf.Tensor | tuple[()]
+    region: Any  # `()` if there is none
     data: Any
 
 

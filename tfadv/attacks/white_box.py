@@ -13,8 +13,8 @@ from tfadv.attacks.stepping import Stepping
 from tfadv.engine.loop import Objective, Search
 from tfadv.engine.tensors import in_chunks, require
 from tfadv.objectives.metric import MetricObjective
-from tfadv.tasks import Classification, Task
-from tfadv.victims.victim import Victim, check_registered, restore
+from tfadv.tasks import Task, resolve
+from tfadv.victims.victim import Victim, check_registered
 
 
 class _Request(NamedTuple):
@@ -40,7 +40,7 @@ class WhiteBox(Attack):
 
     Call arguments, beside those of `Attack`:
         labels: the truth to move away from. Without them, that is the model's own prediction.
-        target: labels to move towards instead.
+        target: labels to move towards instead. `labels` are then not used.
         level: find the smallest change, up to epsilon, that brings each example's metric to this value.
         lengths: each example's length along its first axis. What follows is padding, and stays as it is.
     """
@@ -59,9 +59,7 @@ class WhiteBox(Attack):
         stepping = Stepping.take(kwargs, self._default_stepping(arguments.whole_number("steps", kwargs["steps"], 1)))
         super().__init__(**kwargs)
         self._victim = Victim(model, preprocess, output)
-        self._task = restore(task) or Classification()
-        if not isinstance(self._task, Task):
-            raise TypeError(f"task must be an instance such as tfadv.tasks.Segmentation(), not {task!r}.")
+        self._task = resolve(task)
         self._stepping, self._random_start, self._keep_best = stepping, bool(random_start), bool(keep_best)
 
     @staticmethod
@@ -93,8 +91,7 @@ class WhiteBox(Attack):
             level = arguments.per_example("level", level, inputs, tf.float32)
             most = 1 if self.task.higher_is_better else float("inf")
             require(~((level < 0) | (level > most)), "level is a value of the metric, as a fraction: not {}.", level)
-        if lengths is not None:
-            lengths = arguments.per_example("lengths", lengths, inputs, tf.int32)
+        lengths = None if lengths is None else arguments.lengths(lengths, inputs)
         labels, target = arguments.labels("labels", labels, inputs), arguments.labels("target", target, inputs)
         request = _Request(*(() if part is None else part for part in (labels, target, level, lengths)))
         options = {"epsilon": epsilon, "seed": seed, "region": region, "lengths": lengths, "training": training}

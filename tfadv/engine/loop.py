@@ -22,12 +22,12 @@ class Reading(NamedTuple):
     Attributes:
         gradient: of each example's score.
         damage: the real metric, signed so that the attacker wants it high.
-        scored: false for an example that has nothing to attack, such as a mask that is all ignored.
+        open: false for an example that has nothing left to attack, such as a mask that is all ignored.
     """
 
     gradient: tf.Tensor
     damage: tf.Tensor | None = None
-    scored: tf.Tensor | bool = True
+    open: tf.Tensor | bool = True
 
 
 class Objective(abc.ABC):
@@ -51,7 +51,8 @@ class _State(NamedTuple):
     x: tf.Tensor
     update: Any
     best: Any
-    stuck: tf.Tensor
+    moved: tf.Tensor  # Whether each example has had a gradient,
+    wanted: tf.Tensor  # and whether it has needed one all along.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,19 +82,20 @@ class Search:
             reading = self.objective.read(seen, context(state.step), progress)
             gradient = backward(reading.gradient)
             gradient = tf.where(tf.math.is_finite(gradient), gradient, 0.0)
-            stuck = state.stuck & tf.reduce_any(movable & reading.scored) & ~tf.reduce_any(gradient != 0)
+            moved = state.moved | (LinfBall.norm(gradient) > 0)
+            wanted = state.wanted & reading.open
 
-            best = () if goal is None else state.best.offer(x, reading.damage, ball, goal, progress)
+            best: Any = () if goal is None else state.best.offer(x, reading.damage, ball, goal, progress)
             allowed = ball if goal is None else ball.with_radius(best.radius)
             change, update = self.update.apply(ball.restrict(gradient), state.update, allowed, progress)
-            following = _State(state.step + 1, allowed.project(state.x + change), update, best, stuck)
+            following = _State(state.step + 1, allowed.project(state.x + change), update, best, moved, wanted)
             return (tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), following, state),)
 
         x = ball.sample(keys) if self.random_start else ball.centre
         best = () if goal is None else Best.start(ball)
-        first = _State(tf.constant(0), x, self.update.init(x), best, tf.constant(True))
+        first = _State(tf.constant(0), x, self.update.init(x), best, tf.zeros_like(movable), movable)
         (last,) = tf.while_loop(lambda state: state.step < steps, advance, (first,), parallel_iterations=1)
-        require(~last.stuck, f"The gradient was zero or NaN on every step: the model quantises or saturates. {_CUT}")
+        _report_stuck(last.wanted & ~last.moved, tf.reduce_any(last.moved))
         x = ball.snap(last.x)
         if goal is not None:
             x = last.best.offer(x, self.objective.damage(self.view(x, steps, keys), context(steps)), ball, goal, 1.0).x
@@ -112,6 +114,14 @@ class Search:
         if period == 1:
             return lambda step: contexts[0]
         return lambda step: tf.switch_case(step % period, [lambda known=known: known for known in contexts])
+
+
+def _report_stuck(stuck: tf.Tensor, any_moved: tf.Tensor) -> None:
+    """Examples without a gradient are an error, unless that would spoil the results of others."""
+    cause = f"gradient was zero or NaN on every step: the model quantises or saturates. {_CUT}"
+    require(any_moved | ~stuck, f"The {cause}")
+    warning = f"tfadv: some examples were not attacked, since their {cause}"
+    tf.cond(any_moved & tf.reduce_any(stuck), lambda: tf.raw_ops.PrintV2(input=warning), tf.no_op)
 
 
 def differentiate(function: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[Any, Callable[[Any], tf.Tensor]]:

@@ -15,27 +15,32 @@ class Best(NamedTuple):
     """Each example's best iterate so far, and the radius in which to look for a better one.
 
     The radius shrinks while the goal is reached, and grows back towards epsilon while it is not, so it closes in on the
-    smallest change that will do. With an infinite goal it stays at epsilon.
+    smallest change that will do. Until it has been too small once, it halves, so that a generous epsilon costs few
+    steps. With an infinite goal it stays at epsilon.
     """
 
     x: tf.Tensor
     damage: tf.Tensor
     size: tf.Tensor
     radius: tf.Tensor
+    bracketed: tf.Tensor
 
     @classmethod
     def start(cls, ball: Ball) -> Self:
-        return cls(ball.centre, tf.fill(tf.shape(ball.radius), -float("inf")), ball.radius, ball.radius)
+        batch = tf.shape(ball.radius)
+        return cls(ball.centre, tf.fill(batch, -float("inf")), ball.radius, ball.radius, tf.fill(batch, False))
 
     def offer(self, x: tf.Tensor, damage: tf.Tensor, ball: Ball, goal: tf.Tensor, progress: tf.Tensor) -> "Best":
         size = ball.norm(x - ball.centre)
         reached = damage >= goal
         better = tf.where(self.damage >= goal, reached & (size < self.size), damage >= self.damage)
         rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 - progress) ** 2
-        radius = tf.where(reached, tf.minimum(self.radius, size) * (1 - rate), self.radius * (1 + rate))
+        shrunk = tf.minimum(self.radius, size) * tf.where(self.bracketed, 1 - rate, 0.5)
+        radius = tf.where(reached, shrunk, self.radius * (1 + rate))
         return Best(
             tf.where(expand_like(better, x), x, self.x),
             tf.where(better, damage, self.damage),
             tf.where(better, size, self.size),
             tf.minimum(radius, ball.radius),
+            self.bracketed | ((self.damage >= goal) & ~reached),
         )

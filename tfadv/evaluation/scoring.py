@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tfadv.attacks import arguments
 from tfadv.engine.device import Graph
-from tfadv.tasks import Classification, Task
+from tfadv.engine.tensors import require
+from tfadv.tasks import Task, resolve
 from tfadv.victims.victim import Victim
 
 
@@ -31,15 +32,20 @@ class Scorer:
         output: str | int | None = None,
     ) -> None:
         self._victim = victim = Victim(model, preprocess, output)
-        self._task = task = task or Classification()
+        self._task = task = resolve(task)
         self._batch_size = arguments.whole_number("batch_size", batch_size, 1)
 
+        def model_outputs(x: tf.Tensor) -> tf.Tensor:
+            outputs = victim(x)
+            require(~tf.math.is_nan(outputs), "The model returns NaN, so it cannot be scored.")
+            return outputs
+
         def statistics(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-            outputs = task.run(victim, x)
+            outputs = task.run(model_outputs, x)
             return task.statistics(outputs, task.read_labels(labels, outputs))
 
         self._statistics = Graph(statistics)
-        self._predict = Graph(lambda x: task.predict(task.run(victim, x)))
+        self._predict = Graph(lambda x: task.predict(task.run(model_outputs, x)))
 
     def __call__(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, float]:
         """The metrics of all examples together, as fractions. The attacked one comes first."""
@@ -57,13 +63,13 @@ class Scorer:
         return [text.decode() for text in answers] if answers.dtype == object else answers
 
     def _map(self, graph: Graph, inputs: Any, lengths: Any, *labels: Any) -> np.ndarray:
-        inputs = np.asarray(inputs)
+        inputs = np.asarray(arguments.as_tensor(inputs))
         if not len(inputs):
             raise ValueError("There are no inputs to score.")
-        shape = tf.zeros(len(inputs))
-        tensors = [arguments.labels("labels", arguments.as_tensor(part), shape) for part in labels]
+        shape = tf.zeros((*inputs.shape[:2], 0))
+        tensors: list[Any] = [arguments.labels("labels", arguments.as_tensor(part), shape) for part in labels]
         if lengths is not None and self._victim.takes_any_length:
-            ends = arguments.per_example("lengths", lengths, shape, tf.int32).numpy()
+            ends = arguments.lengths(lengths, shape).numpy()
             parts: list[Any] = [np.s_[index : index + 1, :end] for index, end in enumerate(ends)]
         else:
             parts = [np.s_[start : start + self._batch_size, :] for start in range(0, len(inputs), self._batch_size)]

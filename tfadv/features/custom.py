@@ -23,8 +23,9 @@ class ModelFeatures(Features):
         self._victim = victim
         inputs = getattr(victim.model, "inputs", None)
         self._shape: Any = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
-        if None not in self._shape[1:3]:
-            self.size = self._shape[1], self._shape[2]
+        height, width = self._shape[1:3]
+        if height and width:
+            self.size = height, width
 
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
         if self.size is not None:

@@ -49,9 +49,12 @@ def encode(file: BinaryIO, waveform: np.ndarray, sample_rate: int, container: st
 
 
 def pad(waveforms: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns one zero-padded batch, and the `lengths` to pass with it."""
+    """Returns one zero-padded batch of waveforms or spectrograms, and the `lengths` to pass with it."""
     lengths = np.array([len(waveform) for waveform in waveforms])
-    return np.stack([np.pad(waveform, (0, lengths.max() - len(waveform))) for waveform in waveforms]), lengths
+    batch = np.zeros_like(waveforms[0], shape=(len(lengths), lengths.max(), *np.shape(waveforms[0])[1:]))
+    for row, waveform in zip(batch, waveforms, strict=True):
+        row[: len(waveform)] = waveform
+    return batch, lengths
 
 
 def _pcm(waveform: np.ndarray) -> np.ndarray:

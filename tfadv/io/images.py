@@ -123,9 +123,9 @@ def _has_several_pictures(image: Any) -> bool:
         return False
     if image.format != "TIFF":
         return True
-    pictures = sum(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1 for page in ImageSequence.Iterator(image))
+    previews = [image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1 for _ in ImageSequence.Iterator(image)]
     image.seek(0)
-    return pictures > 1 or bool(image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1)
+    return not all(previews[1:])
 
 
 def _match_transparent_colour(image: Any) -> None:

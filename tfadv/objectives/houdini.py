@@ -9,8 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfadv.engine.tensors import divide_by
-from tfadv.tasks import Classification, Task
-from tfadv.victims.victim import restore
+from tfadv.tasks import Speech, Task, resolve
 
 
 def houdini(gap: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor | float = 1.0, *, rescale: bool = False) -> tf.Tensor:
@@ -66,7 +65,9 @@ class HoudiniLoss(keras.losses.Loss):
         super().__init__(**kwargs)
         if sigma is not None and not sigma > 0:
             raise ValueError(f"sigma must be above 0, not {sigma!r}.")
-        self.task, self.sigma = restore(task) or Classification(), sigma
+        self.task, self.sigma = resolve(task), sigma
+        if isinstance(self.task, Speech):
+            raise ValueError("A Keras loss takes numbers, and not transcripts. Use tfadv.houdini on the task's terms.")
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         outputs = self.task.run(lambda _: y_pred, None)

@@ -26,6 +26,12 @@ class MetricObjective(Objective):
         """Turns a value of the metric into damage."""
         return 1.0 if self.targeted == self.task.higher_is_better else -1.0
 
+    @property
+    def _most_damage(self) -> float:
+        if self.sign < 0:
+            return 0.0
+        return 1.0 if self.task.higher_is_better else float("inf")
+
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         outputs = self.task.run(self.model, clean)
         return self.task.read_labels(data if tf.is_tensor(data) else self.task.predict(outputs), outputs)
@@ -35,8 +41,9 @@ class MetricObjective(Objective):
             outputs = self.task.run(self.model, x)
             return self.score(outputs, context, self.targeted, progress), outputs
 
-        (score, outputs), backward = differentiate(forward, x)
-        return Reading(backward(None), self._damage(outputs, context), scored=score != 0)
+        (_, outputs), backward = differentiate(forward, x)
+        damage = self._damage(outputs, context)
+        return Reading(backward(None), damage, open=damage < self._most_damage)
 
     def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
         return self._damage(self.task.run(self.model, x), context)

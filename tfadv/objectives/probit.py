@@ -18,6 +18,7 @@ class NoisyWeights(Objective):
     variables: Sequence[keras.Variable]
     samples: int
     noise: float
+    seed: int
 
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         return self.inner.prepare(clean, data)
@@ -26,7 +27,7 @@ class NoisyWeights(Objective):
         def add_sample(sample: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             noisy = []
             for index, variable in enumerate(self.variables):
-                seed = tf.stack([sample * len(self.variables) + index, tf.bitcast(progress, tf.int32)])
+                seed = tf.stack([sample * len(self.variables) + index, tf.bitcast(progress, tf.int32) + self.seed])
                 value = tf.convert_to_tensor(variable)
                 spread = self.noise * tf.math.reduce_std(value)
                 noisy.append(
@@ -38,8 +39,7 @@ class NoisyWeights(Objective):
         _, total = tf.while_loop(
             lambda i, _: i < self.samples, add_sample, (0, tf.zeros_like(x)), parallel_iterations=1
         )
-        damage = self.damage(x, context)
-        return Reading(total / self.samples, damage, scored=tf.math.is_finite(damage))
+        return self.inner.read(x, context, progress)._replace(gradient=total / self.samples)
 
     def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
         return self.inner.damage(x, context)

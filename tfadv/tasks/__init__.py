@@ -5,5 +5,14 @@ from tfadv.tasks.classification import Classification
 from tfadv.tasks.pose import Pose
 from tfadv.tasks.segmentation import Segmentation
 from tfadv.tasks.speech import Speech
+from tfadv.victims.victim import restore
 
 __all__ = ["Classification", "Pose", "Segmentation", "Speech", "Task", "Terms"]
+
+
+def resolve(task: object) -> Task:
+    """Reads a `task` argument: a task, its saved config, or `None` for classification."""
+    task = restore(task) or Classification()
+    if not isinstance(task, Task):
+        raise TypeError(f"task must be an instance such as tfadv.tasks.Segmentation(), not {task!r}.")
+    return task

@@ -10,6 +10,9 @@ from tfadv.tasks import choices
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
 from tfadv.victims.logits import Model, binary_logits, class_logits
 
+_RIVALS = 10
+_RANK_DECAY = 0.5  # What a rival counts, beside the one just ahead of it.
+
 
 @keras.saving.register_keras_serializable("tfadv")
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Classification(Task):
         outputs = model(x)
         if any(size != 1 for size in outputs.shape[1:-1]):
             raise ValueError(f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task.")
+        if self.metric == "top5" and (outputs.shape.rank == 1 or (outputs.shape[-1] or 6) <= 5):
+            raise ValueError("With five classes or fewer, top5 is always 1. Attack top1.")
         if self.multi_label or outputs.shape.rank == 1 or outputs.shape[-1] == 1:
             logits = binary_logits(outputs, self.from_logits, model, x)
             return choices.two_classes(tf.reshape(logits, [tf.shape(logits)[0], -1]))
@@ -63,7 +68,9 @@ class Classification(Task):
         right, wrong = choices.split(outputs, labels)
         top1 = count(tf.argmax(outputs, -1, tf.int32) == labels, 1)
         units = count(labels >= 0, 1)
-        second = (top1 == units)[:, None] if self.multi_label else count(wrong > right[..., None], -1) < 5
+        second = (top1 == units)[:, None]
+        if not self.multi_label:  # Ties, as among saturated probabilities, count against the model.
+            second |= count(wrong >= right[..., None], -1) < 5
         return tf.stack([top1, units, count(second, 1), tf.ones_like(units)], 1)
 
     def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -76,9 +83,14 @@ class Classification(Task):
         return tf.reduce_mean(choices.cross_entropy(outputs, labels), 1)
 
     def terms(self, outputs: tf.Tensor, labels: tf.Tensor, targeted: bool) -> Terms:
-        if self.metric == "top5":  # All of the five best wrong classes must pass the right one.
-            right, wrong = choices.split(outputs, labels)
-            gap = tf.math.top_k(wrong[:, 0], tf.minimum(5, tf.shape(wrong)[-1] - 1)).values - right
-        else:
+        if self.multi_label or (targeted and self.metric == "top1"):
             gap = choices.gap(outputs, labels)
-        return Terms(gap, tf.ones_like(gap))
+            return Terms(gap, tf.ones_like(gap))
+        right, wrong = choices.split(outputs, labels)
+        rivals = 5 if self.metric == "top5" else _RIVALS
+        gap = tf.math.top_k(wrong[:, 0], tf.minimum(rivals, tf.shape(wrong)[-1] - 1)).values - right
+        if self.metric == "top5":  # All five must pass the right class.
+            return Terms(gap, tf.ones_like(gap))
+        # The runner-up may be the hardest class to move, so several rivals compete until one of them has won.
+        rank = tf.range(tf.shape(gap)[1], dtype=tf.float32)
+        return Terms(gap, tf.where((gap[:, :1] <= 0) | (rank == 0), _RANK_DECAY**rank, 0.0))

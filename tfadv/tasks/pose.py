@@ -9,11 +9,12 @@ import tensorflow as tf
 from tfadv.engine.tensors import axis_size, count, require
 from tfadv.tasks.base import Task, Terms
 from tfadv.tasks.choices import IMPOSSIBLE
-from tfadv.victims.logits import Model
+from tfadv.victims.logits import Model, before_activation
 
 
 class Heatmaps(NamedTuple):
-    scores: tf.Tensor  # (batch, joints, cells)
+    values: tf.Tensor  # (batch, joints, cells)
+    scores: tf.Tensor  # the same, before a final sigmoid or softmax
     centres: tf.Tensor  # (cells, 2): x and y in input pixels
     stride: tf.Tensor  # x and y
 
@@ -63,8 +64,12 @@ class Pose(Task):
         else:
             stride = tf.cast(tf.shape(x)[2:0:-1] / tf.stack([width, height]), tf.float32)
         cells = tf.reshape(tf.stack(tf.meshgrid(tf.range(width), tf.range(height)), -1), [-1, 2])
-        scores = tf.transpose(tf.reshape(outputs, [batch, height * width, joints]), [0, 2, 1])
-        return Heatmaps(scores, (tf.cast(cells, tf.float32) + 0.5) * stride, stride)
+        logits = before_activation(outputs)
+        values, scores = (
+            tf.transpose(tf.reshape(maps, [batch, height * width, joints]), [0, 2, 1])
+            for maps in (outputs, outputs if logits is None else logits)
+        )
+        return Heatmaps(values, scores, (tf.cast(cells, tf.float32) + 0.5) * stride, stride)
 
     def read_labels(self, labels: tf.Tensor, outputs: Heatmaps) -> Joints:
         if labels.shape.rank != 3 or labels.shape[-1] not in (3, 4):
@@ -113,7 +118,7 @@ class Pose(Task):
 
     def loss(self, outputs: Heatmaps, labels: Joints) -> tf.Tensor:
         peaks = tf.exp(-labels.squared_distance / (2 * self.spread**2 * tf.reduce_prod(outputs.stride)))
-        return tf.reduce_mean(tf.where(labels.visible, tf.reduce_mean((outputs.scores - peaks) ** 2, -1), 0.0), 1)
+        return tf.reduce_mean(tf.where(labels.visible, tf.reduce_mean((outputs.values - peaks) ** 2, -1), 0.0), 1)
 
     def terms(self, outputs: Heatmaps, labels: Joints, targeted: bool) -> Terms:
         """The rival is the best cell outside the PCKh radius (equation 11), and the reference the best one inside."""

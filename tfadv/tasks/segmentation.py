@@ -54,7 +54,7 @@ class Segmentation(Task):
             )
             blank = (depth > 1) & (tf.reduce_max(labels, -1) == 0)
             labels = tf.where(depth == 1, labels[..., 0], tf.cast(tf.argmax(labels, -1), tf.float32))
-        advice = " If it marks pixels to skip, pass it as ignore_class=."
+        advice = " If it marks pixels to skip, pass it as ignore_class=. If it is foreground, make it 1."
         return tf.where(blank, -1, choices.class_indices(labels, classes, self.ignore_class, advice))
 
     def predict(self, outputs: tf.Tensor) -> tf.Tensor:

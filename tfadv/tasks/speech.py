@@ -29,7 +29,7 @@ class Speech(Task):
 
     Args:
         vocabulary: each output's character, in order; a space or `"|"` separates words. The blank's entry may be
-            anything, or left out. Longer entries, such as `"<unk>"`, can be predicted but not asked for.
+            anything, or left out. Longer entries, such as `"<unk>"`, print nothing.
         blank: the blank's index among the outputs; -1 is the last.
         metric: `"wer"` or `"cer"`.
         from_logits: whether the outputs are logits or log-probabilities, and not probabilities. `None` finds out.
@@ -48,6 +48,8 @@ class Speech(Task):
         if isinstance(vocabulary, dict):  # A tokeniser's table from token to index.
             vocabulary = sorted(vocabulary, key=vocabulary.__getitem__)
         object.__setattr__(self, "vocabulary", tuple(map(str, vocabulary)))
+        if sum(len(token) > 1 and token[0] not in "<[" for token in self.vocabulary) > 1:  # One may be the blank.
+            raise ValueError("The vocabulary must hold single characters and <special> tokens, and not subwords.")
 
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         """Returns log-probabilities, with the blank moved to the end."""
@@ -66,7 +68,7 @@ class Speech(Task):
                 f"Speech labels are transcripts, one string for each clip, but these are {labels.dtype.name}."
             )
         alphabet, text = self._alphabet(outputs), tf.reshape(labels, [-1])
-        letters = "".join(token for token in alphabet if len(token) == 1)
+        letters = "".join(alphabet)
         if letters.isupper() or letters.islower():
             text = (tf.strings.upper if letters.isupper() else tf.strings.lower)(text, encoding="utf-8")
         text = _tidy(text)
@@ -120,7 +122,7 @@ class Speech(Task):
 
         # A blank as rival would at most delete. Other tokens also insert, and a space inside a word makes two errors.
         alphabet = self._alphabet(outputs)
-        rival = tf.reduce_max(wrong[..., :-1], -1)
+        rival = tf.reduce_max(tf.gather(wrong, [index for index, token in enumerate(alphabet) if token], axis=-1), -1)
         if " " not in alphabet or self.metric == "cer":
             return Terms(rival - right, tf.ones_like(right))
         space = alphabet.index(" ")
@@ -136,7 +138,7 @@ class Speech(Task):
         if len(tokens) == outputs.shape[-1]:
             del tokens[self.blank]
         space = next((token for token in _SPACES if token in tokens), None)
-        return [" " if token == space else token for token in tokens]
+        return [" " if token == space else token if len(token) == 1 else "" for token in tokens]
 
 
 def _tidy(text: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ def class_logits(outputs: tf.Tensor, from_logits: bool | None) -> tf.Tensor:
     """Scores whose softmax over the last axis is the model's distribution. `None` finds out what `outputs` are."""
     if from_logits:
         return outputs
-    if (known := _before_activation(outputs)) is not None:
+    if (known := before_activation(outputs)) is not None:
         return known
     if from_logits is None:
         plausible = (tf.reduce_min(outputs, -1) >= 0) & (tf.abs(tf.reduce_sum(outputs, -1) - 1) < 0.02)
@@ -29,7 +29,7 @@ def binary_logits(outputs: tf.Tensor, from_logits: bool | None, model: Model, x:
     """Scores that are positive where the model says yes."""
     if from_logits:
         return outputs
-    if (known := _before_activation(outputs)) is not None:
+    if (known := before_activation(outputs)) is not None:
         return known
 
     def bounded(values: tf.Tensor) -> tf.Tensor:
@@ -42,9 +42,9 @@ def binary_logits(outputs: tf.Tensor, from_logits: bool | None, model: Model, x:
             model(tf.ensure_shape(tf.concat([noise, -noise], 0), [None, *tf.convert_to_tensor(x).shape[1:]]))
         )
 
-    probabilities = tf.constant(True) if from_logits is False else bounded(outputs)
+    probabilities = tf.constant(from_logits is False)
     if from_logits is None and x is not None:
-        probabilities = tf.cond(probabilities, bounded_on_extreme_inputs, lambda: tf.constant(False))
+        probabilities = tf.cond(bounded(outputs), bounded_on_extreme_inputs, lambda: tf.constant(False))
     return tf.where(probabilities, _log(outputs) - _log(1 - outputs), outputs)
 
 
@@ -52,7 +52,7 @@ def _log(probabilities: tf.Tensor) -> tf.Tensor:
     return tf.math.log(tf.maximum(probabilities, _TINY))
 
 
-def _before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
+def before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
     """Walks back through the traced graph to what went into a final softmax or sigmoid."""
     if not tf.is_symbolic_tensor(outputs):
         return None

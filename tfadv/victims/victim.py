@@ -31,21 +31,20 @@ class Victim:
     @property
     def takes_any_length(self) -> bool:
         """False if the model is known to need one size along its first axis after the batch."""
-        inputs = getattr(self.preprocess or self.model, "inputs", None)
+        inputs = getattr(self.preprocess, "inputs", None) or getattr(self.model, "inputs", None)
         return not inputs or inputs[0].shape[1] is None
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         if self.preprocess is not None:
             x = _infer(self.preprocess, x)
         outputs = _infer(self.model, x)
-        if self.output is not None:
-            if isinstance(self.output, str) and not isinstance(outputs, dict):
-                outputs = dict(zip(self.model.output_names, tf.nest.flatten(outputs), strict=True))
-            outputs = outputs[self.output]
-        if len(flat := tf.nest.flatten(outputs)) != 1:
-            names = list(outputs) if isinstance(outputs, dict) else list(range(len(flat)))
-            raise ValueError(f"The model has several outputs. Choose one of {names} with output=.")
-        return tf.cast(flat[0], tf.float32)
+        tensors = list(outputs.values()) if isinstance(outputs, dict) else tf.nest.flatten(outputs)
+        names = outputs if isinstance(outputs, dict) else getattr(self.model, "output_names", ())
+        offered: dict[Any, tf.Tensor] = {**dict(enumerate(tensors)), **dict(zip(names, tensors, strict=False))}
+        chosen = 0 if self.output is None and len(tensors) == 1 else self.output
+        if chosen not in offered:
+            raise ValueError(f"Choose one of the model's outputs {list(offered)} with output=; got {self.output!r}.")
+        return tf.cast(offered[chosen], tf.float32)
 
     def get_weights(self) -> list[np.ndarray]:
         """The arrays to save."""
