@@ -1,6 +1,6 @@
 """Houdini against CTC on LibriSpeech and wav2vec2: figures 5, 7 and 8 of the paper.
 
-The black-box column needs `pip install torch transformers jiwer`.
+It needs `pip install torch transformers jiwer`.
 """
 
 from collections.abc import Callable

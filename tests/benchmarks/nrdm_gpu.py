@@ -24,7 +24,7 @@ def export(folder):
 
     import tfadv
     from tfadv.attacks.base import Batch
-    from tfadv.engine import device, randomness
+    from tfadv.engine import device, loop, randomness
     from tfadv.io import hub
     from tfadv.objectives.distortion import Distortion
 
@@ -45,7 +45,8 @@ def export(folder):
     np.save(folder / "keys.npy", keys)
     head = {name: array for name, array in hub.VGG16.load().items() if name.startswith("features") and array.size < 6e5}
     safetensors.numpy.save_file(head, folder / "vgg16.safetensors")
-    with mock.patch.object(device, "current", return_value=device.Device.GPU):
+    # XLA cannot print the loop's warning about missing gradients.
+    with mock.patch.object(device, "current", return_value=device.Device.GPU), mock.patch.object(loop, "_report_stuck"):
         for preset in PRESETS:
             layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset=preset)
             save(preset, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])

@@ -1,4 +1,8 @@
-"""facebook/wav2vec2-base-960h, made of stock Keras layers."""
+"""facebook/wav2vec2-base-960h, made of stock Keras layers.
+
+Its convolutions are matrix products over shifted slices. With oneDNN on, TensorFlow can run a convolution of unknown
+length a hundred times slower, and Keras would compile a grouped one again for every length.
+"""
 
 import keras
 import numpy as np
@@ -13,6 +17,11 @@ _BLOCKS, _HEADS, _WIDTH, _POSITION_GROUPS = 12, 12, 768, 16
 
 def task() -> Speech:
     return Speech(vocabulary=("<pad>", "<s>", "</s>", "<unk>", *"|ETAONIHSRDLUMWCFGYPBVK'XJQZ"), blank=0)
+
+
+def _taps(x: keras.KerasTensor, size: int, stride: int = 1) -> list[keras.KerasTensor]:
+    """What each position of a kernel sees of `x`."""
+    return [x[:, start : start + 1 - size or None : stride] for start in range(size)]
 
 
 def model() -> keras.Model:
@@ -35,23 +44,23 @@ def model() -> keras.Model:
     def positions(x: keras.KerasTensor, module: str) -> keras.KerasTensor:
         direction = weights[f"{module}.weight_v"]
         kernel = (weights[f"{module}.weight_g"] * direction / np.sqrt(np.sum(direction**2, (0, 1), float))).T
-        padded = layers.ZeroPadding1D((len(kernel) // 2, len(kernel) // 2 - 1))(x)
-        # Keras would run a grouped convolution through XLA, and so compile it again for every length of clip.
-        groups = zip(
-            keras.ops.split(padded, _POSITION_GROUPS, -1),
-            np.split(kernel, _POSITION_GROUPS, -1),
-            np.split(weights[f"{module}.bias"], _POSITION_GROUPS),
-            strict=True,
-        )
-        parts = [apply(layers.Conv1D(len(b), len(k)), [k, b], part) for part, k, b in groups]
-        return layers.Activation("gelu")(layers.Concatenate()(parts))
+        size, groups = len(kernel), (_POSITION_GROUPS, _WIDTH // _POSITION_GROUPS)
+        padded = layers.Reshape((-1, *groups))(layers.ZeroPadding1D((size // 2, size // 2 - 1))(x))
+        grouped = layers.EinsumDense("btgki,gkio->btgo", (None, *groups), "gelu", bias_axes="go")
+        kernel = kernel.reshape(size, groups[1], *groups).transpose(2, 0, 1, 3)
+        y = apply(grouped, [kernel, weights[f"{module}.bias"]], keras.ops.stack(_taps(padded, size), 3))
+        return layers.Reshape((-1, _WIDTH))(y)
 
     waveform = keras.Input((None,), name="waveform")
     x = layers.GroupNormalization(1, epsilon=1e-7, center=False, scale=False)(keras.ops.expand_dims(waveform, -1))
     for index, stride in enumerate(_STRIDES):
         module = f"feature_extractor.conv_layers.{index}"
         kernel = weights[f"{module}.conv.weight"].T
-        x = apply(layers.Conv1D(kernel.shape[-1], len(kernel), stride, use_bias=False), [kernel], x)
+        x = apply(
+            layers.Dense(kernel.shape[-1], use_bias=False),
+            [kernel],
+            layers.Concatenate()(_taps(x, len(kernel), stride)),
+        )
         if index == 0:
             x = apply(layers.GroupNormalization(-1, epsilon=1e-5), pair(f"{module}.layer_norm"), x)
         x = layers.Activation("gelu")(x)
