@@ -55,8 +55,8 @@ def main() -> None:
             for attack.epsilon in BUDGETS:
                 log.clear()
                 cells.append(f"{100 * scorer(run(attack, images, labels=masks), masks)['miou']:.1f}")
-                if attack.epsilon == 1 and "default" not in name:
-                    curves[name] = experiment.curve(task, log, STEPS)
+                if attack.epsilon == 1:  # Houdini's defaults come last, and are what is drawn.
+                    curves[name.split(",")[0]] = experiment.curve(task, log, STEPS)
             experiment.row(name, *cells)
         experiment.plot(args.out / "segmentation.png", curves, "mIoU", "CamVid, epsilon 1")
 
