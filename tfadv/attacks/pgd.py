@@ -46,7 +46,7 @@ class Probit(PGD):
         model: a Keras model. Its weights are read, never written.
         samples: the number of copies, and so of gradients, on each step.
         noise: the noise's standard deviation, as a share of each weight tensor's own. All examples share the noise,
-            which follows the layer's seed.
+            so it depends on the step alone, and not on any seed.
     """
 
     def __init__(
@@ -63,4 +63,4 @@ class Probit(PGD):
     def _objective(self, metric: MetricObjective) -> Objective:
         # Kernels alone: biases and normalisation statistics have no meaningful spread to scale the noise by.
         kernels = [v for v in self._victim.model.weights if len(v.shape) > 1 and keras.backend.is_float_dtype(v.dtype)]
-        return NoisyWeights(metric, kernels, self._samples, self._noise, self.seed % 2**30)
+        return NoisyWeights(metric, kernels, self._samples, self._noise)

@@ -18,7 +18,6 @@ class NoisyWeights(Objective):
     variables: Sequence[keras.Variable]
     samples: int
     noise: float
-    seed: int
 
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         return self.inner.prepare(clean, data)
@@ -27,7 +26,7 @@ class NoisyWeights(Objective):
         def add_sample(sample: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             noisy = []
             for index, variable in enumerate(self.variables):
-                seed = tf.stack([sample * len(self.variables) + index, tf.bitcast(progress, tf.int32) + self.seed])
+                seed = tf.stack([sample * len(self.variables) + index, tf.bitcast(progress, tf.int32)])
                 value = tf.convert_to_tensor(variable)
                 spread = self.noise * tf.math.reduce_std(value)
                 noisy.append(
