@@ -18,7 +18,8 @@ def load_tensorflow() -> None:
         import keras
         import tensorflow as tf
 
-        tf.config.list_physical_devices()
+        # Devices and XLA announce themselves on first use.
+        tf.function(lambda x: x + x, jit_compile=True, autograph=False)(tf.zeros(1))
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
