@@ -14,6 +14,7 @@ import tfadv
 from tfadv.evaluation import page, tables
 from tfadv.evaluation.tables import Results, Table
 from tfadv.io.files import atomic_write
+from tfadv.io.terminal import printable
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "results.json", "index.html"
@@ -28,7 +29,7 @@ class _Shown:
 
     def __repr__(self) -> str:
         headline, sentences, shown = self._parts()
-        return "\n\n".join(["\n".join(map(tables.printable, [headline, *sentences])), *map(str, shown)])
+        return "\n\n".join(["\n".join(map(printable, [headline, *sentences])), *map(str, shown)])
 
     def _repr_html_(self) -> str:
         return page.fragment(*self._parts())

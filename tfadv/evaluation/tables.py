@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tfadv.io.terminal import printable
+
 Results = dict[str, Any]
 
 _METRICS = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "pckh": "PCKh", "map": "mAP"}
@@ -32,11 +34,6 @@ class Table(NamedTuple):
         return "\n".join(
             [self.title, lines[0], "  ".join("-" * width for width in widths), *lines[1:], self.note]
         ).rstrip()
-
-
-def printable(text: str) -> str:
-    """Users' names must not steer a terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def title(metric: str) -> str:
