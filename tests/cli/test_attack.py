@@ -104,8 +104,8 @@ def test_a_killed_run_resumes_to_the_same_files_and_is_quiet(vgg_file, rng):
     assert process.returncode == -signal.SIGKILL and 2 <= len(contents("resumed")) < 9
     os.replace(shutil.copy("photos/a.png", "copy.png"), last)
 
-    # Both runs share a process, which starts as the command does.
-    code = "import sys; sys.argv[0] = 'tfadv'; from tfadv.cli import main; "
+    # Both runs share a process.
+    code = "import sys; from tfadv.cli import main; "
     code += f"sys.exit(main({[*arguments, 'resumed']}) or main({[*arguments, 'whole']}))"
     stderr = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stderr
     assert all("%|" in line for line in stderr.splitlines() if line)

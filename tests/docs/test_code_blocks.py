@@ -24,6 +24,9 @@ BLOCKS_NOT_RUN = {
 # Programs whose commands are only parsed.
 PROGRAMS_NOT_RUN = {
     "pip": "needs the network; .ci/run installs the package",
+    "python3": "starts the README's two commands, which .ci/run runs",
+    ".uv/bin/pip": "the same",
+    ".uv/bin/uv": "the same",
     "pytest": "is this test run",
     "docker": "needs a daemon and the network",
     "python": "starts measurements that take minutes and real data, or rewrites a page",

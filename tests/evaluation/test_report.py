@@ -59,7 +59,7 @@ def test_results_are_stored_whole_and_compared(report, linear, tmp_path):
 
 
 def test_a_result_of_format_1_opens(tmp_path):
-    stored = tfadv.Report.load(Path(__file__).with_name("results_v1.json"))
+    stored = tfadv.Report.load(Path(__file__).parents[1] / "stored/results-with-defences-v1.json")
     stored.save(tmp_path)
     assert stored.worst_case < stored.clean and all(part in str(stored) for part in ("Defences", "Transfer", "Checks"))
 

@@ -1,6 +1,5 @@
 """Loading TensorFlow for a command: quietly, and set up for speed."""
 
-import importlib
 import os
 import sys
 from typing import Any
@@ -30,8 +29,6 @@ def load_tensorflow(*, onednn: bool = True) -> None:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
-    for module in ("attacks.catalogue", "victims.ensemble", "training.adversarial", "training.generator"):
-        importlib.import_module(f"tfadv.{module}")  # Registers the layers that a `.keras` file may hold.
     keras.config.disable_traceback_filtering()  # It would wrap our messages in a listing of the call's arguments.
 
 

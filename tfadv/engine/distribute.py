@@ -4,13 +4,9 @@ import collections
 import concurrent.futures
 import queue
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Team:
@@ -32,7 +28,7 @@ class Team:
         """The number of this worker's first device. It is 0 on the worker that should write results."""
         return self._own[0]
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Yields the results of this worker's share, in order. Every worker must be given all the items."""
         share = (item for index, item in enumerate(items) if index % self._size in self._own)
         if len(self._own) == 1:

@@ -15,7 +15,7 @@ from tfadv.engine.updates import Now, Update
 from tfadv.engine.views import View
 
 # Takes the allowed set and the examples' keys. Returns the first iterate.
-Start = Callable[[Ball, tf.Tensor], tf.Tensor]
+type Start = Callable[[Ball, tf.Tensor], tf.Tensor]
 
 
 def at_centre(ball: Ball, keys: tf.Tensor) -> tf.Tensor:

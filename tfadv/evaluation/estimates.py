@@ -13,7 +13,7 @@ from tfadv.tasks import Task
 _RESAMPLES = 200
 
 # For each metric: "value", "low" and "high".
-Estimates = dict[str, dict[str, Any]]
+type Estimates = dict[str, dict[str, Any]]
 
 
 def estimate(task: Task, statistics: np.ndarray, metrics: Sequence[str]) -> Estimates:

@@ -11,7 +11,7 @@ import numpy as np
 GALLERY = 6
 
 # The subject's number, then as in `Trial.arrays`.
-Key = tuple[int, str, str, str]
+type Key = tuple[int, str, str, str]
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tfadv.io.terminal import printable
 
-Results = dict[str, Any]
+type Results = dict[str, Any]
 
 _METRICS = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "pckh": "PCKh", "map": "mAP"}
 _METRICS |= {name: name.upper() for name in ("wer", "cer", "ap50")}

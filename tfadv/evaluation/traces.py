@@ -1,11 +1,9 @@
 """Keeps the traces of the model that was evaluated last, so that evaluating it again costs no tracing."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tfadv.victims.victim import Victim
-
-Traced = TypeVar("Traced")
 
 _MOST = 16
 
@@ -31,7 +29,7 @@ class Traces:
                 self._known = Traces._last[1]
             Traces._last = identity, self._known
 
-    def get(self, key: Any, make: Callable[[], Traced]) -> Traced:
+    def get[Traced](self, key: Any, make: Callable[[], Traced]) -> Traced:
         if (text := repr(key)) not in self._known:
             self._known[text] = make()
         return self._known[text]

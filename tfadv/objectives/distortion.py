@@ -12,7 +12,7 @@ from tfadv.engine.objective import Objective, Reading
 from tfadv.engine.tensors import divide_by, example_axes
 from tfadv.features.base import Features
 
-Layers = tuple[tf.Tensor, ...]
+type Layers = tuple[tf.Tensor, ...]
 
 
 class _Program(NamedTuple):

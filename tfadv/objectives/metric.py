@@ -12,7 +12,7 @@ from tfadv.tasks import Classification, Task
 from tfadv.victims.victim import Victim
 
 # Takes outputs, labels, whether they are a target, and the progress. Returns what to raise for each example.
-Score = Callable[[Any, Any, bool, tf.Tensor], tf.Tensor]
+type Score = Callable[[Any, Any, bool, tf.Tensor], tf.Tensor]
 
 
 class Context(NamedTuple):

@@ -20,7 +20,7 @@ KEYWORDS = ("labels", "target", "lengths", "level", "region")
 _TAKEN = ("images", "audio", "image_bytes", "epsilon", "seed", *KEYWORDS)
 _SIDE, _SAMPLES = 224, 16000  # Of the example, along axes that may have any length.
 
-Shape = Sequence[int | None]
+type Shape = Sequence[int | None]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tfadv.serving.inputs import KEYWORDS, Inputs
 
 DEFAULT, ENCODED, PER_EXAMPLE = "serving_default", "encoded", "per_example"
 
-Request = dict[str, tf.Tensor]
+type Request = dict[str, tf.Tensor]
 
 
 class Signature(NamedTuple):

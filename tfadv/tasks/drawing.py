@@ -3,7 +3,7 @@
 import colorsys
 from collections.abc import Iterable, Sequence
 
-Names = Sequence[str] | None
+type Names = Sequence[str] | None
 
 _GOLDEN = 0.618034  # Steps of this share of the colour circle keep any run of hues far apart.
 _SHADES = ((0.9, 1.0), (1.0, 0.55), (0.4, 1.0))  # Saturation and brightness, which change before hues recur.

@@ -19,7 +19,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_THE_OLD_GRAPH = ("_class", "_output_shapes", "_acd_function_control_output", "_has_manual_control_dependencies")
 _INTEGER_INPUT = "tfadv_integer_input"
 
-Copies = MutableMapping[Any, Any]  # From an operation, or a tensor's reference, to its copy.
+type Copies = MutableMapping[Any, Any]  # From an operation, or a tensor's reference, to its copy.
 
 
 def inline(function: Any, arguments: Any) -> Any:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfadv.engine.tensors import example_axes, expand_like
 
-Model = Callable[[tf.Tensor], tf.Tensor]
+type Model = Callable[[tf.Tensor], tf.Tensor]
 
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "EnsureShape")
 _TINY = float(np.finfo(np.float32).tiny)

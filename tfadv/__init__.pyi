@@ -1,0 +1,34 @@
+from . import data as data
+from . import tasks as tasks
+from . import zoo as zoo
+from .attacks.apgd import APGD as APGD
+from .attacks.apgd import Square as Square
+from .attacks.fff import FFF as FFF
+from .attacks.fgsm import DIM as DIM
+from .attacks.fgsm import FGSM as FGSM
+from .attacks.fgsm import IFGSM as IFGSM
+from .attacks.fgsm import MIFGSM as MIFGSM
+from .attacks.fgsm import RFGSM as RFGSM
+from .attacks.fgsm import TAP as TAP
+from .attacks.houdini import Houdini as Houdini
+from .attacks.noise import Noise as Noise
+from .attacks.nrdm import NRDM as NRDM
+from .attacks.pgd import EOT as EOT
+from .attacks.pgd import PGD as PGD
+from .attacks.pgd import Probit as Probit
+from .evaluation import defenses as defenses
+from .evaluation import perceptibility as perceptibility
+from .evaluation.listening import write_abx as write_abx
+from .evaluation.report import Report as Report
+from .evaluation.report import compare as compare
+from .evaluation.runner import evaluate as evaluate
+from .evaluation.scoring import Scorer as Scorer
+from .io import audio as audio
+from .objectives.houdini import HoudiniLoss as HoudiniLoss
+from .objectives.houdini import houdini as houdini
+from .training.adversarial import AdversarialTraining as AdversarialTraining
+from .training.generator import Generator as Generator
+from .victims.ensemble import Ensemble as Ensemble
+from .victims.loading import load_model as load_model
+
+__version__: str
