@@ -1,5 +1,6 @@
 from . import data as data
 from . import tasks as tasks
+from . import threats as threats
 from . import zoo as zoo
 from .attacks.apgd import APGD as APGD
 from .attacks.apgd import Square as Square
@@ -16,12 +17,12 @@ from .attacks.nrdm import NRDM as NRDM
 from .attacks.pgd import EOT as EOT
 from .attacks.pgd import PGD as PGD
 from .attacks.pgd import Probit as Probit
-from .evaluation import defenses as defenses
-from .evaluation import perceptibility as perceptibility
-from .evaluation.listening import write_abx as write_abx
-from .evaluation.report import Report as Report
-from .evaluation.report import compare as compare
-from .evaluation.runner import evaluate as evaluate
+from .victims import defenses as defenses
+from .report import perceptibility as perceptibility
+from .report.listening import write_abx as write_abx
+from .report.results import Report as Report
+from .report.results import compare as compare
+from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.scoring import Scorer as Scorer
 from .io import audio as audio
 from .objectives.houdini import HoudiniLoss as HoudiniLoss
@@ -29,6 +30,6 @@ from .objectives.houdini import houdini as houdini
 from .training.adversarial import AdversarialTraining as AdversarialTraining
 from .training.generator import Generator as Generator
 from .victims.ensemble import Ensemble as Ensemble
-from .victims.loading import load_model as load_model
+from .zoo.loading import load_model as load_model
 
 __version__: str

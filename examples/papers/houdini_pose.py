@@ -9,7 +9,7 @@ import lsp
 import numpy as np
 
 import tfadv
-from tfadv.evaluation import perceptibility
+from tfadv import perceptibility
 
 RANGE = (0, 255)
 PEOPLE = 32

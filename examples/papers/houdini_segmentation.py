@@ -10,7 +10,7 @@ import numpy as np
 from baselines import CosPGD, SegPGD
 
 import tfadv
-from tfadv.evaluation import perceptibility
+from tfadv import perceptibility
 
 RANGE = (0, 255)
 BUDGETS = (0.5, 1, 2)

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import tfadv
-from tfadv.evaluation import perceptibility
+from tfadv import perceptibility
 
 RANGE = (-1, 1)
 STEPS = 10

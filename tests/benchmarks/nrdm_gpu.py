@@ -25,7 +25,8 @@ def export(folder):
     import tfadv
     from tfadv.attacks import nrdm
     from tfadv.attacks.base import Batch
-    from tfadv.engine import device, randomness
+    from tfadv.core import randomness
+from tfadv.engine import hardware
     from tfadv.io import hub
     from tfadv.objectives.distortion import Distortion
 
@@ -48,7 +49,7 @@ def export(folder):
     safetensors.numpy.save_file(head, folder / "vgg16.safetensors")
     # XLA cannot print the loop's warning about missing gradients.
     unchecked = mock.patch.object(nrdm, "checked", lambda outcome: outcome.x)
-    with mock.patch.object(device, "current", return_value=device.Device.GPU), unchecked:
+    with mock.patch.object(device, "current", return_value=hardware.Device.GPU), unchecked:
         for preset in PRESETS:
             layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset=preset)
             save(preset, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])

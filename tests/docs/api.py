@@ -13,7 +13,7 @@ from tfadv.attacks.base import Attack
 from tfadv.attacks.nrdm import Recipe
 from tfadv.attacks.stepping import Stepping
 from tfadv.attacks.white_box import WhiteBox
-from tfadv.evaluation.report import Comparison
+from tfadv.report.results import Comparison
 
 PAGE = ROOT / "docs/api.md"
 # Other packages of tfadv import these from modules that have no `__all__`.

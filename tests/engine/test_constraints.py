@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfadv.engine import randomness
+from tfadv.core import randomness
 from tfadv.engine.constraints import BALLS
 
 ORDERS = {"inf": np.inf, "2": 2}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfadv.evaluation.defenses import JPEG, Gaussian, Median, TotalVariation
+from tfadv.victims.defenses import JPEG, Gaussian, Median, TotalVariation
 
 RANGE = {"value_range": (0, 255)}
 

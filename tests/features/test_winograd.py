@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfadv.engine.loop import differentiate
+from tfadv.engine.gradients import differentiate
 from tfadv.features import pooling, winograd
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfadv
-from tfadv.engine.loop import differentiate
+from tfadv.engine.gradients import differentiate
 
 
 def gradient(gap, loss, *args, **kwargs):

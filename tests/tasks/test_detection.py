@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import tfadv
-from tfadv.engine.device import Graph
+from tfadv.engine.tracing import Graph
 from tfadv.tasks import Detection
 
 

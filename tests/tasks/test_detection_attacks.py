@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import tfadv
 from tfadv.tasks import Detection
-from tfadv.tasks.box_logits import box_logits
+from tfadv.victims.graph.box_logits import box_logits
 
 CENTRES = np.stack(np.meshgrid(*[np.arange(2, 32, 4)] * 2), -1).reshape(-1, 2).astype("f")
 

@@ -1,14 +1,16 @@
 """APGD and Square: attacks that need no step size, because they compare one step's score with the last."""
 
 import dataclasses
-from typing import Any
+from typing import Any, override
 
 import keras
 import tensorflow as tf
 
-from tfadv.attacks import arguments
+from tfadv.core import arguments
+from tfadv.attacks.base import Batch
 from tfadv.attacks.stepping import Stepping
 from tfadv.attacks.white_box import WhiteBox
+from tfadv.core.tensors import take
 from tfadv.engine.apgd import apgd
 from tfadv.engine.loop import Search
 from tfadv.engine.square import square, stripes
@@ -21,6 +23,8 @@ _STEPPING = {field.name for field in dataclasses.fields(Stepping)}
 
 
 class _SelfTuned(WhiteBox):
+    """An attack that takes none of the settings of `Stepping`."""
+
     def __init__(self, model: Any, task: Task | None, **kwargs: Any) -> None:
         if given := sorted(_STEPPING & set(kwargs)):
             raise ValueError(f"{type(self).__name__} chooses its own steps, so it takes no {given[0]}.")
@@ -47,26 +51,29 @@ class APGD(_SelfTuned):
         super().__init__(model, task, **{"steps": 100, "random_start": True, "keep_best": True, **kwargs})
         if loss not in _LOSSES:
             raise ValueError(f"loss must be one of {', '.join(_LOSSES)}, not {loss!r}.")
-        if loss != "ce" and not margins.picks_one_class(self.task):
+        if loss != "ce" and not self.task.picks_one_class:
             raise ValueError(f'loss="{loss}" is for classifiers that pick one class. Use "ce", the training loss.')
         self._loss = loss
 
+    @override
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
         sign = -1 if targeted else 1
         if self._loss == "ce":
-            return sign * margins.steady_loss(self.task, outputs, labels)
+            return sign * self.task.steady_loss(outputs, labels)
         return sign * margins.ratio(choices.gap(outputs, labels)[:, 0], outputs, (3, 4) if targeted else (3,))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "loss": self._loss}
 
-    def _metric(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
+    @override
+    def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
         if self._loss == "targeted-dlr" and not targeted:
-            return margins.TowardsRival(self._victim, self.task, self.score, rank=restart)
-        return super()._metric(targeted, restart)
+            return margins.TowardsRival(self.victim, self.task, self.score, rank=restart)
+        return super().objective(targeted, restart)
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        return dataclasses.replace(super()._plan(metric, stepping), update=apgd(), nudge=True)
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        return dataclasses.replace(super().search(objective), update=apgd(), nudge=True)
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -81,21 +88,27 @@ class Square(_SelfTuned):
         **kwargs: the arguments of `WhiteBox`.
     """
 
+    uses_gradients = False
+
     def __init__(self, model: Any, task: Task | None = None, *, window: float = 0.8, **kwargs: Any) -> None:
         super().__init__(model, task, **{"steps": 5000, "random_start": True, "keep_best": False, **kwargs})
         self._window = arguments.amount("window", window, 1)
 
+    @override
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
-        return (-1 if targeted else 1) * margins.margin(self.task, outputs, labels)
+        return (-1 if targeted else 1) * self.task.margin(outputs, labels)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "window": self._window}
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        search = Search(dataclasses.replace(metric, gradient="none"), square(self._window))
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        search = Search(objective, square(self._window))
         return dataclasses.replace(search, start=stripes) if self._random_start else search
 
-    def _perturb(self, inputs: tf.Tensor, data: Any = (), **options: Any) -> tf.Tensor:
-        if tf.executing_eagerly() and len(inputs) and not self._graph.trace_count:  # Any Python callable will do.
-            self._victim.prepare(inputs[:1], {name: part[:1] for name, part in data.others.items()})
-        return super()._perturb(inputs, data, **options)
+    @override
+    def _revision(self, batch: Batch) -> object:
+        # Square can attack any Python callable, so its first call finds out whether the model can be traced.
+        if tf.executing_eagerly() and not self._graph.trace_count:
+            self.victim.prepare(*take((batch.x, batch.others), tf.range(1)))
+        return super()._revision(batch)

@@ -1,29 +1,49 @@
-"""What all attack layers share: the budget, checks on entry, dtypes, seeds and saving."""
+"""What all attack layers share: the threat, checks on entry, dtypes, seeds, and the one way in which they run."""
 
 import abc
-import functools
 import os
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.engine import device, randomness
-from tfadv.engine.constraints import BALLS, Ball
-from tfadv.engine.tensors import require
+from tfadv import threats
+from tfadv.core import arguments, randomness
+from tfadv.core.tensors import require
+from tfadv.engine.loop import Outcome
+from tfadv.engine.tracing import Graph
+from tfadv.serving.export import export
+from tfadv.tasks import Task
+from tfadv.threats import Threat, ranges, regions
+from tfadv.threats.allowed import AllowedSet
+from tfadv.victims.victim import Victim
+
+_ASSIGNABLE = ("epsilon", "steps", "seed", "name", "trainable", "dtype")
 
 
 class Batch(NamedTuple):
-    """What an attack's graph gets. Every tensor's first axis counts examples."""
+    """One call's checked arguments. Every tensor's first axis counts examples, and what was not given is `None`.
+
+    Attributes:
+        x: the inputs in float32; `dtype` is the one that they came in.
+        keys: decide each example's random numbers.
+        others: the model's other inputs.
+    """
 
     x: tf.Tensor
+    dtype: tf.DType
     epsilon: tf.Tensor
     keys: tf.Tensor
-    region: Any  # `()` if there is none
-    data: Any
+    others: dict[str, tf.Tensor]
+    region: Any = None
+    labels: Any = None
+    target: Any = None
+    level: Any = None
+    lengths: Any = None
+    start: Any = None
 
 
 class Attack(keras.layers.Layer, abc.ABC):
@@ -31,36 +51,69 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     Args:
         epsilon: the budget, in the input's own units.
+        norm: `"inf"`, the default, bounds each value's change, and `2` bounds the length of an example's whole change.
+        threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
         value_range: `(low, high)` of valid inputs; each a number, or one number for each channel.
         steps: the number of gradients.
-        norm: `"inf"` bounds each value's change, and `2` bounds the length of an example's whole change.
         seed: with the example itself, decides all randomness.
 
     Call arguments, where each of `epsilon` and `seed` is one number or one for each example:
         inputs: a batch. Integers come back as integers, within the budget after rounding.
+        labels: an attack that holds no model ignores them, so that it can stand in for any other.
         epsilon, seed: replace the layer's own.
         region: nonzero where the input may change. It may lack the batch axis and the channel axis.
         training: if true, every call draws new random numbers.
     """
 
-    _any_size = False
+    # These are the call arguments that the attack understands, beside `epsilon`, `seed` and `training`.
+    keywords: ClassVar[tuple[str, ...]] = ("region",)
+    # If this is true, one trace serves inputs of every size.
+    takes_any_size: ClassVar[bool] = True
 
     def __init__(
-        self, *, epsilon: float, value_range: Any, steps: int, norm: str | int = "inf", seed: int = 0, **kwargs: Any
+        self,
+        *,
+        value_range: Any,
+        steps: int,
+        epsilon: float | None = None,
+        norm: str | int | None = None,
+        threat: Threat | None = None,
+        seed: int = 0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self.supports_jit = False  # The layer chooses what XLA compiles; a model around it must not.
-        self.epsilon = arguments.amount("epsilon", epsilon)
+        self.supports_jit = False  # The layer chooses what XLA compiles, so a model around it must not.
         self.steps = arguments.whole_number("steps", steps, 1)
         self.seed = arguments.whole_number("seed", seed, 0)
-        self._norm = arguments.norm_name(norm)
-        self._bounds = np.array(arguments.bounds(value_range))
+        self._threat = threats.resolve(threat, epsilon, norm)
+        self._bounds = np.array(ranges.read(value_range))
         with tf.init_scope():
-            arguments.check_budget(tf.constant(self.epsilon), self.value_range, self.norm)
-        arguments.warn_of_tiny_budget(self.epsilon, self.value_range)
+            self.threat.check_epsilon(tf.constant(self.epsilon), ranges.width(self.value_range))
+        if self.value_range == (0, 255) and 0 < self.epsilon < 0.1:
+            advice = f"If you counted in 0..1, use {255 * self.epsilon:.3g}."
+            warnings.warn(f"epsilon={self.epsilon:g} is a tiny share of 0..255. {advice}", stacklevel=4)
         self._training_calls = keras.random.SeedGenerator(0)
-        self._forget_graph()
+        self.forget_traces()
         self.built = True
+
+    @property
+    def threat(self) -> Threat:
+        """What the attack may do to an input."""
+        return self._threat
+
+    @property
+    def epsilon(self) -> float:
+        """The threat's budget. It may be assigned."""
+        return self.threat.epsilon
+
+    @epsilon.setter
+    def epsilon(self, epsilon: float) -> None:
+        self._threat = self.threat.with_epsilon(epsilon)
+
+    @property
+    def norm(self) -> str:
+        """`"inf"`, `"2"`, or the name of another threat."""
+        return self.threat.name
 
     @property
     def value_range(self) -> tuple[Any, Any]:
@@ -69,65 +122,152 @@ class Attack(keras.layers.Layer, abc.ABC):
         return low, high
 
     @property
-    def norm(self) -> str:
-        """`"inf"` or `"2"`."""
-        return self._norm
+    def victim(self) -> Victim | None:
+        """The model under attack, if the attack holds one."""
+        return None
 
     @property
-    def _span(self) -> float:
-        """The width of the value range, in the widest channel."""
-        return float(np.ptp(self._bounds, 0).max())
+    def task(self) -> Task | None:
+        """The task that reads that model's outputs and the labels."""
+        return None
 
-    def _original(self) -> "Attack":
-        """The attack whose objective this one raises: itself, or a generator's teacher.
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # Keras would take a list for several inputs, and refuses numbers and strings by position.
+        args, kwargs = (*map(arguments.as_tensor, args),), {k: arguments.as_tensor(v) for k, v in kwargs.items()}
+        victim = self.victim
+        if victim is None or (victim.input is None and not isinstance(inputs, Mapping)):
+            return super().__call__(arguments.as_tensor(inputs), *args, **kwargs)
+        x, others = arguments.split_inputs(inputs, victim.input, victim.input_names)
+        # A Keras model refuses a mixture of arrays and tensors, so all that is returned is a tensor.
+        others = {name: tf.constant(part) if isinstance(part, np.ndarray) else part for name, part in others.items()}
+        attacked = super().__call__(arguments.as_tensor(x), *args, others=others, **kwargs)
+        if isinstance(inputs, Mapping):
+            return {key: others.get(key, attacked) for key in inputs}
+        return [others.get(key, attacked) for key in victim.input_names] if others else attacked
 
-        It is no property, since Keras's saving would follow that.
+    def call(
+        self,
+        inputs: tf.Tensor,
+        labels: tf.Tensor | None = None,
+        *,
+        target: tf.Tensor | None = None,
+        level: Any = None,
+        lengths: tf.Tensor | None = None,
+        epsilon: Any = None,
+        seed: Any = None,
+        region: tf.Tensor | None = None,
+        start: tf.Tensor | None = None,
+        others: dict[str, tf.Tensor] | None = None,
+        training: bool | None = None,
+    ) -> tf.Tensor:
+        goal = {"target": target, "level": level}
+        limits = {"epsilon": epsilon, "region": region, "lengths": lengths}
+        return self.run(inputs, labels, seed=seed, start=start, others=others, training=training, **goal, **limits).checked()
+
+    def run(self, inputs: Any, labels: Any = None, *, steps: int | None = None, **keywords: Any) -> Outcome:
+        """Attacks a batch. Calls of the layer, `evaluate`, training and exports all come through here.
+
+        It takes a call's arguments, and `steps` in place of the layer's own. The outcome's `x` is the attacked batch.
+        An example without a gradient is marked in the outcome's `no_gradient`, where a call would raise an error.
         """
-        return self
+        inputs = tf.convert_to_tensor(inputs)
+        if inputs.shape.rank and inputs.shape[0] == 0:
+            return Outcome.of(inputs)
+        batch = self.read_batch(inputs, labels, **keywords)
+        count = tf.constant(arguments.whole_number("steps", self.steps if steps is None else steps, 1))
+
+        def perturb() -> Outcome:
+            return self._graph(batch, count, revision=self._revision(batch))
+
+        # A batch may turn out to be empty only when the graph runs, as a replica's share of the last one does.
+        outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, lambda: Outcome.of(batch.x))
+        return outcome._replace(x=self._in_dtype_of(inputs, outcome.x))
 
     @abc.abstractmethod
-    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        """Runs the attack. This is what gets traced."""
+    def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        # This is the attack itself, which `run` traces.
+        ...
 
-    def _network(self) -> Any:
-        """The untracked network whose `get_weights` and `set_weights` saving goes through."""
-        raise NotImplementedError
+    def read_batch(
+        self,
+        inputs: tf.Tensor,
+        labels: Any = None,
+        *,
+        epsilon: Any = None,
+        seed: Any = None,
+        training: bool | None = None,
+        others: Mapping[str, Any] | None = None,
+        **given: Any,
+    ) -> Batch:
+        given = {name: value for name, value in given.items() if value is not None}
+        if unknown := [name for name in given if name not in self.keywords]:
+            raise TypeError(f"{type(self).__name__} takes no argument {unknown[0]!r}.")
+        if not (inputs.dtype.is_floating or inputs.dtype.is_integer) or (inputs.shape.rank or 0) < 2:
+            raise ValueError(f"The inputs must be a batch of numbers, not {inputs.dtype.name} of shape {inputs.shape}.")
+        self.check_shape(inputs)
+        x = tf.stop_gradient(tf.cast(inputs, tf.float32))
+        ranges.check_inputs(x, self.value_range)
+        if epsilon is None and inputs.dtype.is_integer and (whole := self.threat.for_integers().epsilon) < self.epsilon:
+            warnings.warn(f"Integers change by whole numbers, so epsilon={self.epsilon:g} allows {whole:g}.", stacklevel=2)
+        epsilon = arguments.per_example("epsilon", self.epsilon if epsilon is None else epsilon, x, tf.float32)
+        self._check_epsilon(epsilon, x, inputs.dtype)
 
-    def _teach(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The gradient and the score of this attack's objective at `x`, for a generator to learn from."""
+        seeds = arguments.per_example("seed", tf.constant(self.seed, tf.int64) if seed is None else seed, x, tf.int64)
+        if training:
+            seeds += (tf.cast(self._training_calls.next()[1], tf.int64) + 1) * 2**32
+        lengths = arguments.lengths(given["lengths"], x) if "lengths" in given else None
+        return Batch(
+            x,
+            inputs.dtype,
+            epsilon,
+            randomness.example_keys(x, seeds, lengths),
+            {name: arguments.labels(f"the input {name}", part, x) for name, part in (others or {}).items()},
+            regions.combine(x, given.get("region"), lengths, self.victim and self.victim.padding(x)),
+            arguments.labels("labels", labels, x) if "labels" in self.keywords else None,
+            arguments.labels("target", given.get("target"), x),
+            arguments.per_example("level", given["level"], x, tf.float32) if "level" in given else None,
+            lengths,
+            tf.cast(given["start"], tf.float32) if "start" in given else None,
+        )
+
+    def allowed(self, batch: Batch) -> AllowedSet:
+        grid = self.grid(batch.x.shape.rank, batch.dtype)
+        return AllowedSet(self.threat, batch.x, batch.epsilon, self.value_range, batch.region, grid, batch.dtype)
+
+    def grid(self, rank: int, dtype: tf.DType) -> float | None:
+        # This is the spacing of the values that a result will be stored in.
+        return 1.0 if dtype.is_integer else self.task and self.task.grid(rank, self.value_range)
+
+    def check_shape(self, inputs: tf.Tensor) -> None:
+        # A subclass refuses here the inputs that it cannot work on.
+        pass
+
+    def input_shape(self) -> Sequence[int | None]:
+        # An export takes examples of this shape, unless it is given another.
+        return None, None, 3
+
+    def source(self) -> str:
+        # A report says that the attack was built on this.
+        return "an earlier fit"
+
+    def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # A generator learns from this: the gradient and the score of the attack's objective at `x`.
         raise ValueError(f"{type(self).__name__} has no gradient that a generator could learn from.")
 
-    def _grid(self, x: tf.Tensor, dtype: tf.DType) -> float | None:
-        """The spacing of the values that the result will be stored in."""
-        return 1.0 if dtype.is_integer else None
+    def copy(self) -> Self:
+        # The copy shares the networks, and has traces of its own. Python's `copy` would have Keras save and load it.
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin.forget_traces()
+        return twin
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Such an assignment would look like a setting, and change nothing.
-        fixed = name not in ("epsilon", "steps", "seed", "name", "trainable", "dtype") and not name.startswith("_")
-        if fixed and self.__dict__.get("_graph") and name not in self.__dict__ and name in self._setting_names():
-            raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")
-        super().__setattr__(name, value)
+    def copy_for_export(self) -> Self:
+        twin = self.copy()
+        twin._graph = Graph(twin.perturb)
+        return twin
 
-    def _setting_names(self) -> Iterable[str]:
-        try:
-            return self.get_config()
-        except AttributeError:  # A subclass is still setting itself up.
-            return ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Keras takes a list for several inputs, and refuses numbers and strings by position.
-        kwargs = {name: arguments.as_tensor(value) for name, value in kwargs.items()}
-        return super().__call__(*map(arguments.as_tensor, args), **kwargs)
-
-    def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(inputs.shape, inputs.dtype)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        settings = {"epsilon": self.epsilon, "value_range": self.value_range, "steps": self.steps, "norm": self.norm}
-        return {**super().get_config(), **settings, "seed": self.seed}
+    def forget_traces(self) -> None:
+        self._graph = Graph(self.perturb, any_size=self.takes_any_size)
 
     def export(
         self,
@@ -149,107 +289,77 @@ class Attack(keras.layers.Layer, abc.ABC):
             **options: `keywords` lists what each request brings beside the attacked input, from `"labels"`,
                 `"target"`, `"lengths"`, `"level"` and `"region"`. `xla=True` is for a server that has XLA turned on.
         """
-        from tfadv.serving.export import export  # It imports the attacks.
-
         if format != "tf_saved_model":
             raise ValueError(f'An attack can be exported only with format="tf_saved_model", not {format!r}.')
         export(self, filepath, input_signature, verbose=verbose is None or bool(verbose), **options)
 
-    def save_own_variables(self, store: Any) -> None:
-        for index, array in enumerate(self._network().get_weights()):
-            store[str(index)] = array
+    def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
 
-    def load_own_variables(self, store: Any) -> None:
-        self._network().set_weights([np.asarray(store[str(index)]) for index in range(len(store.keys()))])
-        self._forget_graph()
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
 
-    def _forget_graph(self) -> None:
-        self._graph = device.Graph(self._search, any_size=self._any_size)
+    def get_config(self) -> dict[str, Any]:
+        settings = {"value_range": self.value_range, "steps": self.steps, "seed": self.seed}
+        return {**super().get_config(), **self.threat.as_arguments(), **settings}
 
-    def _perturb(self, inputs: tf.Tensor, data: Any = (), **options: Any) -> tf.Tensor:
-        """Runs the attack on one call's arguments."""
-        if inputs.shape.rank and inputs.shape[0] == 0:
-            return inputs
-        batch = self._batch(inputs, data, **options)
-        steps = tf.constant(arguments.whole_number("steps", self.steps, 1))
-        search = functools.partial(self._graph, batch, steps, inputs.dtype)
-        # A batch may turn out to be empty only when the graph runs, as a replica's share of the last one does.
-        adversarial = search() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, search, lambda: batch.x)
-        return self._stored(adversarial, inputs)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Assigning another setting would look as if it worked, and change nothing.
+        is_new = name not in _ASSIGNABLE and not name.startswith("_") and name not in self.__dict__
+        if is_new and self.__dict__.get("_graph") and name in self._setting_names():
+            raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")
+        super().__setattr__(name, value)
 
-    def _batch(
-        self,
-        inputs: tf.Tensor,
-        data: Any = (),
-        *,
-        epsilon: Any = None,
-        seed: Any = None,
-        region: tf.Tensor | None = None,
-        lengths: tf.Tensor | None = None,
-        training: bool | None = None,
-    ) -> Batch:
-        """Checks one call's arguments."""
-        dtype = inputs.dtype
-        if not (dtype.is_floating or dtype.is_integer) or (inputs.shape.rank or 0) < 2:
-            raise ValueError(f"The inputs must be a batch of numbers, but are {dtype.name} of shape {inputs.shape}.")
-        x = tf.stop_gradient(tf.cast(inputs, tf.float32))
-        arguments.check_inputs(x, self.value_range)
+    def _setting_names(self) -> Iterable[str]:
+        try:
+            return self.get_config()
+        except AttributeError:  # A subclass is still setting itself up.
+            return ()
 
-        epsilon = arguments.per_example("epsilon", self.epsilon if epsilon is None else epsilon, x, tf.float32)
-        arguments.check_budget(epsilon, self.value_range, self.norm)
-        if grid := self._grid(x, dtype):
+    def _revision(self, batch: Batch) -> object:
+        """Changes whenever the user's network has changed in a way that this layer's traces do not follow."""
+        return None
+
+    def _check_epsilon(self, epsilon: tf.Tensor, x: tf.Tensor, dtype: tf.DType) -> None:
+        require(tf.math.is_finite(epsilon) & (epsilon >= 0), "epsilon must be finite and at least 0, not {}.", epsilon)
+        self.threat.check_epsilon(epsilon, ranges.width(self.value_range))
+        smallest = tf.reduce_min(tf.where(epsilon > 0, epsilon, np.inf))
+        grid = self.grid(x.shape.rank, dtype)
+        if grid:
             require(
-                (epsilon == 0) | (epsilon >= grid),
+                smallest >= grid,
                 f"epsilon={{}} allows no change, since these {dtype.name} inputs are stored in steps of {grid:g}. It "
                 "is in the input's own units: 8/255 on images in 0..1 is 8 on images in 0..255.",
-                tf.reduce_min(tf.where(epsilon > 0, epsilon, grid)),
+                smallest,
             )
-        seeds = arguments.per_example("seed", tf.constant(self.seed, tf.int64) if seed is None else seed, x, tf.int64)
-        if training:
-            seeds += (tf.cast(self._training_calls.next()[1], tf.int64) + 1) * 2**32
-        region = arguments.allowed_region(region, lengths, x)
+        if dtype.size >= 4 and dtype != tf.float32:
+            # float32 holds whole numbers up to 2**24, and others to about one part in 2**23.
+            most = tf.reduce_max(tf.abs(x))
+            require(
+                most < 2**24 if dtype.is_integer else most * 2**-23 <= smallest / 100,
+                f"Attacks compute in float32, which cannot keep epsilon={{}} on {dtype.name} inputs as large as {{}}. "
+                "Subtract an offset from the inputs, and add it back in the model or with preprocess=.",
+                smallest,
+                most,
+            )
 
-        return Batch(x, epsilon, randomness.example_keys(x, seeds, lengths), () if region is None else region, data)
-
-    def _stored(self, adversarial: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
-        """Returns the float32 result in the dtype of `inputs`."""
+    def _in_dtype_of(self, inputs: tf.Tensor, adversarial: tf.Tensor) -> tf.Tensor:
         adversarial, dtype = tf.ensure_shape(adversarial, inputs.shape), inputs.dtype
         if dtype.is_integer:
             return tf.cast(adversarial, dtype)
-        # To layers upstream the change is a constant, and their gradient passes through.
-        if dtype == tf.float64:  # Keep the digits that float32 dropped.
+        # For the layers before this one the change is a constant, so their gradient passes through.
+        if dtype == tf.float64:  # The change is added to the inputs themselves, whose last digits float32 dropped.
             x, (low, high) = tf.stop_gradient(tf.cast(inputs, tf.float32)), self._bounds
             moved = tf.clip_by_value(inputs + tf.cast(adversarial - x, dtype), low, high)
             return tf.where(adversarial == x, inputs, moved)
         return tf.cast(adversarial, dtype) + (inputs - tf.stop_gradient(inputs))
 
-    def _limits(self, dtype: tf.DType) -> list[tf.Tensor]:
-        bounds = np.clip(self._bounds, dtype.min, dtype.max) if dtype.is_integer else self._bounds
-        return [tf.constant(end, tf.float32) for end in bounds]
 
-    def _ball(self, batch: Batch, dtype: tf.DType) -> Ball:
-        region = batch.region if tf.is_tensor(batch.region) else None
-        low, high = self._limits(dtype)
-        return BALLS[self.norm](batch.x, batch.epsilon, low, high, region, self._grid(batch.x, dtype), dtype)
+def save_arrays(store: Any, arrays: Sequence[np.ndarray]) -> None:
+    """Writes the weights of a network that Keras does not track into a layer's part of a `.keras` file."""
+    for index, array in enumerate(arrays):
+        store[str(index)] = array
 
 
-class Unlabelled(Attack):
-    """An attack that needs no labels."""
-
-    def call(
-        self,
-        inputs: tf.Tensor,
-        labels: Any = None,
-        *,
-        epsilon: Any = None,
-        seed: Any = None,
-        region: tf.Tensor | None = None,
-        training: bool | None = None,
-    ) -> tf.Tensor:
-        """Attacks a batch. `labels` are ignored, so that this attack can stand in for any other."""
-        self._check_shape(inputs)
-        return self._perturb(inputs, epsilon=epsilon, seed=seed, region=region, training=training)
-
-    @abc.abstractmethod
-    def _check_shape(self, inputs: tf.Tensor) -> None:
-        """Refuses inputs that this attack cannot work on."""
+def load_arrays(store: Any) -> list[np.ndarray]:
+    return [np.asarray(store[str(index)]) for index in range(len(store.keys()))]

@@ -1,37 +1,28 @@
 """An attack as plain data: for reports, and to tell whether stored results are its own."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
 
 from tfadv.attacks.base import Attack
-from tfadv.attacks.white_box import WhiteBox
 from tfadv.tasks import Task
+from tfadv.threats import Threat
 from tfadv.victims.victim import Victim
 
 _KERAS = ("name", "dtype", "trainable")
 
 
 def settings(part: Any, *, names: bool = True) -> Any:
-    """An attack's or a task's config, in JSON's types. Keras numbers the names of models anew in each process."""
-    if isinstance(part, Attack | Task):
+    """The config of an attack, a task or a threat, in JSON's types. An infinite end of a range becomes `None`.
+
+    Without `names`, models and functions are left unnamed, since Keras numbers its names anew in each process.
+    """
+    if isinstance(part, Attack | Task | Threat):
         config = {key: settings(value, names=names) for key, value in part.get_config().items() if key not in _KERAS}
         return {"kind": type(part).__name__, **config}
     if isinstance(part, list | tuple | np.ndarray):
         return [settings(item, names=names) for item in part]
-    if isinstance(part, np.generic):
-        return part.item()
+    part = part.item() if isinstance(part, np.generic) else part
     if part is None or isinstance(part, str | int | float):
-        return part
+        return None if part in (np.inf, -np.inf) else part
     return (Victim(part).name if callable(part) else type(part).__name__) if names else "object"
-
-
-def weights_digest(attack: Attack) -> str:
-    """A digest of the network that an attack holds."""
-    if isinstance(attack, WhiteBox):
-        return attack._victim.fingerprint()
-    arrays: dict[str, np.ndarray] = {}
-    if not attack.weights:
-        attack.save_own_variables(arrays)
-    return hashlib.sha256(b"".join(array.tobytes() for array in (*arrays.values(), *attack.get_weights()))).hexdigest()

@@ -1,26 +1,29 @@
 """Fast Feature Fool: one perturbation for all inputs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, override
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
-from tfadv.attacks.base import Batch, Unlabelled
+from tfadv.attacks.base import Attack, Batch
 from tfadv.attacks.stepping import Stepping
-from tfadv.engine import device, randomness
-from tfadv.engine.constraints import Ball
-from tfadv.engine.loop import Search, checked
+from tfadv.core import randomness
+from tfadv.engine import hardware
+from tfadv.engine.tracing import Graph
+from tfadv.engine.loop import Outcome, Search
 from tfadv.objectives.activations import Excitement
+from tfadv.threats import ranges
+from tfadv.threats.allowed import AllowedSet
+from tfadv.victims.graph.operations import eager_mode
 from tfadv.victims.victim import Victim
 
 _STEPPING = Stepping(relative_step=(0.25, 0.02), momentum=0.9)
 
 
 @keras.saving.register_keras_serializable("tfadv")
-class FFF(Unlabelled):
+class FFF(Attack):
     """Adds a universal perturbation, which is fitted once, without data, to excite all the model's hidden layers.
 
     >>> fff = tfadv.FFF(tfadv.zoo.load("vgg16"), epsilon=16, value_range=(0, 255)).fit((224, 224, 3))
@@ -37,8 +40,6 @@ class FFF(Unlabelled):
         **kwargs: the arguments of `Attack`.
     """
 
-    _any_size = True
-
     def __init__(
         self,
         model: Any,
@@ -49,7 +50,8 @@ class FFF(Unlabelled):
         **kwargs: Any,
     ) -> None:
         super().__init__(steps=steps, **kwargs)
-        self._source = None if model is None else Victim(model, preprocess, output)
+        self._source = None if model is None else Victim.of(model, preprocess, output)
+        ranges.read(self.value_range, needed_by="FFF")
         self._pattern: np.ndarray | None = None
 
     @property
@@ -63,21 +65,22 @@ class FFF(Unlabelled):
         """Fits the perturbation for inputs of this shape, without the batch axis. By default it is the model's own."""
         if self._source is None:
             raise ValueError("A loaded FFF holds its perturbation alone. Make a new one from the model to fit again.")
-        shape = (self._source.input_shape or self._source.model_input_shape) if shape is None else shape
+        shape = self._source.likely_input_shape if shape is None else shape
         if shape is None or None in tuple(shape):
             raise ValueError(f"FFF needs the whole shape of one input, such as fit((224, 224, 3)); it has {shape}.")
-        search = Search(Excitement(self._source), _STEPPING.update(), start=Ball.sample)
+        search = Search(Excitement(self._source), _STEPPING.update(), start=AllowedSet.sample)
 
         def run(batch: Batch, steps: tf.Tensor) -> tf.Tensor:
-            return checked(device.never_alone(lambda b: search.run(self._ball(b, tf.float32), b.keys, steps), batch))
+            return search.run(self.allowed(batch), batch.keys, steps).checked()
 
-        with context.eager_mode():  # `tf.init_scope` would also leave the graph, but it stops all gradient tapes.
-            middle = tf.zeros([1, *shape]) + self._bounds.mean(0)
+        with eager_mode():
+            middle = tf.zeros([1, *shape]) + np.mean(self.value_range, 0)
             keys = randomness.example_keys(middle, tf.constant([self.seed], tf.int64))
-            batch = Batch(middle, tf.constant([self.epsilon]), keys, (), ())
-            change = device.Graph(run)(batch, tf.constant(self.steps)) - middle
+            batch = Batch(middle, tf.float32, tf.constant([self.epsilon]), keys, {})
+            fitted = Graph(lambda batch, steps: hardware.avoid_batch_of_one(lambda one: run(one, steps), batch))
+            change = fitted(batch, tf.constant(self.steps)) - middle
         self._pattern = change.numpy()[0] / (self.epsilon or 1)
-        self._forget_graph()
+        self.forget_traces()
         return self
 
     def get_config(self) -> dict[str, Any]:
@@ -89,20 +92,27 @@ class FFF(Unlabelled):
 
     def load_own_variables(self, store: Any) -> None:
         self._pattern = np.asarray(store["pattern"])
-        self._forget_graph()
+        self.forget_traces()
 
     def _ready(self, shape: Sequence[int | None] | None) -> None:
         if self._pattern is None:
             self.fit(None if shape is None or None in shape else shape)
 
-    def _check_shape(self, inputs: tf.Tensor) -> None:
+    @override
+    def check_shape(self, inputs: tf.Tensor) -> None:
         self._ready(tuple(inputs.shape[1:]))
         fitted = self.perturbation.shape
         if inputs.shape.rank != len(fitted) + 1 or (len(fitted) > 1 and fitted[-1] not in (1, inputs.shape[-1])):
             raise ValueError(f"This FFF was fitted for inputs like {fitted}, not {inputs.shape[1:]}.")
 
-    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        pattern, ball = tf.constant(self._pattern), self._ball(batch, dtype)
+    @override
+    def input_shape(self) -> Sequence[int | None]:
+        self._ready(None)
+        return *[None] * (self.perturbation.ndim - 1), self.perturbation.shape[-1]
+
+    @override
+    def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        pattern, allowed = tf.constant(self._pattern), self.allowed(batch)
         for axis, size in enumerate(pattern.shape):
             pattern = tf.gather(pattern, tf.range(tf.shape(batch.x)[axis + 1]) % size, axis=axis)
-        return ball.snap(ball.shifted(pattern[None]))
+        return Outcome.of(allowed.snap(allowed.shifted(pattern[None])))

@@ -1,22 +1,23 @@
 """The fast gradient sign method and its descendants, with the settings of the NRDM paper's section 5.1.3."""
 
 import dataclasses
-from typing import Any
+from typing import Any, override
 
 import keras
 import tensorflow as tf
 
-from tfadv.attacks import arguments
+from tfadv.core import arguments
 from tfadv.attacks.pgd import PGD
-from tfadv.attacks.stepping import Stepping
-from tfadv.engine import randomness, views
-from tfadv.engine.constraints import Ball
+from tfadv.core import randomness
+from tfadv.engine import views
 from tfadv.engine.loop import Search
 from tfadv.objectives.activations import Transferable
 from tfadv.objectives.metric import MetricObjective
-from tfadv.tasks import Classification, Task
+from tfadv.tasks import Task
+from tfadv.threats import ranges
+from tfadv.threats.allowed import AllowedSet
 
-_RANDOM_SHARE = 1 / 3  # Of R-FGSM's budget.
+_RANDOM_SHARE = 1 / 3  # R-FGSM spends this share of its budget on random signs.
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -27,7 +28,8 @@ class IFGSM(PGD):
         super().__init__(model, task, **{"steps": 10, "random_start": False, **kwargs})
 
     @staticmethod
-    def _default_stepping(steps: int) -> dict[str, Any]:
+    @override
+    def default_stepping(steps: int) -> dict[str, Any]:
         return {"relative_step": (1 / steps, 1 / steps)}
 
 
@@ -44,17 +46,20 @@ class RFGSM(FGSM):
     """R-FGSM: a third of epsilon along random signs, and then the rest along the gradient's."""
 
     @staticmethod
-    def _default_stepping(steps: int) -> dict[str, Any]:
+    @override
+    def default_stepping(steps: int) -> dict[str, Any]:
         return {"relative_step": ((1 - _RANDOM_SHARE) / steps,) * 2}
 
-    def _reach(self) -> float:
-        return _RANDOM_SHARE + super()._reach()
+    @override
+    def reach(self) -> float:
+        return _RANDOM_SHARE + super().reach()
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        def start(ball: Ball, keys: tf.Tensor) -> tf.Tensor:
-            return ball.towards(randomness.normal(keys, 0, tf.shape(ball.centre)[1:]), _RANDOM_SHARE)
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        def start(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
+            return allowed.towards(randomness.normal(keys, 0, tf.shape(allowed.clean)[1:]), _RANDOM_SHARE)
 
-        return Search(metric, stepping.update(), start=start)
+        return dataclasses.replace(super().search(objective), start=start)
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -62,27 +67,29 @@ class MIFGSM(IFGSM):
     """MI-FGSM: I-FGSM along the sum of all past gradients. Equation 3 of the NRDM paper."""
 
     @staticmethod
-    def _default_stepping(steps: int) -> dict[str, Any]:
-        return {**IFGSM._default_stepping(steps), "momentum": 1}
+    @override
+    def default_stepping(steps: int) -> dict[str, Any]:
+        return {**IFGSM.default_stepping(steps), "momentum": 1}
 
 
 @keras.saving.register_keras_serializable("tfadv")
 class DIM(MIFGSM):
     """The diverse input method: MI-FGSM on images that are shrunk and shifted with this `probability` on each step."""
 
-    _sees_iterate = False
+    scores_iterate = False
 
     def __init__(self, model: Any, task: Task | None = None, *, probability: float = 0.7, **kwargs: Any) -> None:
         super().__init__(model, task, **kwargs)
-        if not isinstance(self.task, Classification):
+        if self.task.spatial_labels:
             raise ValueError("DIM moves the image under its labels, so it is for classification only. Use MIFGSM.")
         self._probability = arguments.amount("probability", probability, 1)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "probability": self._probability}
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        return dataclasses.replace(super()._plan(metric, stepping), view=views.Diverse(self._probability))
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        return dataclasses.replace(super().search(objective), view=views.Diverse(self._probability))
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -111,7 +118,8 @@ class TAP(IFGSM):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "feature_weight": self._terms[0], "smoothness": self._terms[1]}
 
-    def _metric(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
+    @override
+    def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
         features, smoothness = self._terms
-        parts = self._victim, self.task, self.score, targeted
-        return Transferable(*parts, feature_weight=features, smoothness=smoothness, width=self._span)
+        parts = self.victim, self.task, self.score, targeted
+        return Transferable(*parts, feature_weight=features, smoothness=smoothness, width=ranges.width(self.value_range))

@@ -1,21 +1,20 @@
 """The Houdini attack."""
 
 import dataclasses
-from typing import Any
+from typing import Any, override
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.attacks.stepping import Stepping
+from tfadv.core import arguments
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.engine.loop import Search
 from tfadv.objectives.houdini import houdini, score_scale
 from tfadv.objectives.metric import MetricObjective
 from tfadv.tasks import Task
 
-# Sigma on the first step and on the last, as a share of the gaps that are still open.
+# These are sigma on the first step and on the last, as a share of the gaps that the attack has yet to close.
 _FIRST_SIGMA, _LAST_SIGMA = 1.0, 0.3
 # A unit that is already won needs attention only when it is about to slip back.
 _WON_SIGMA = 1 / 3
@@ -56,24 +55,27 @@ class Houdini(WhiteBox):
         self._sigma = sigma if sigma is None else arguments.amount("sigma", sigma)
 
     @staticmethod
-    def _default_stepping(steps: int) -> dict[str, Any]:
+    @override
+    def default_stepping(steps: int) -> dict[str, Any]:
         """A long run gains from smaller steps and a longer memory, above all on rough losses such as speech models'."""
         first, momentum = (np.interp(steps, (20, 40, 200), values) for values in ((1, 0.5, 0.2), (0.5, 0.5, 0.95)))
         return {"relative_step": (first, first / 10), "momentum": momentum}
 
+    @override
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
         gap, loss = self.task.terms(outputs, labels, targeted)
         lead = -gap if targeted else gap  # Positive where the attacker has won. Phi(-z) is 1 - Phi(z).
         if self._sigma is not None:
             return houdini(lead, loss, self._sigma, rescale=True)
-        open_loss = tf.where(lead <= 0, loss, 0.0)
-        scale = score_scale(lead, tf.where(tf.reduce_any(open_loss > 0, -1, keepdims=True), open_loss, loss))
+        remaining = tf.where(lead <= 0, loss, 0.0)
+        scale = score_scale(lead, tf.where(tf.reduce_any(remaining > 0, -1, keepdims=True), remaining, loss))
         share = tf.where(lead > 0, _WON_SIGMA, 1.0)
         sigma = scale * (_FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress) * share
         return houdini(lead, loss * share, sigma, rescale=True)  # `share` cancels in equation 9's factor 1 / sigma.
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        return dataclasses.replace(super()._plan(metric, stepping), nudge=True)
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        return dataclasses.replace(super().search(objective), nudge=True)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sigma": self._sigma}

@@ -3,25 +3,26 @@
 import dataclasses
 import importlib.resources
 import os
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, override
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.attacks.base import Batch, Unlabelled
+from tfadv.core import arguments
+from tfadv.attacks.base import Attack, Batch, load_arrays, save_arrays
 from tfadv.attacks.stepping import Stepping
-from tfadv.engine import device, updates, views
-from tfadv.engine.constraints import Ball
-from tfadv.engine.loop import Search, checked
-from tfadv.engine.tensors import in_chunks, require
-from tfadv.engine.updates import Now
+from tfadv.engine import hardware, updates, views
+from tfadv.engine.loop import Outcome, Search
+from tfadv.core.tensors import in_chunks, require
+from tfadv.engine.updates import Step
 from tfadv.features import custom
 from tfadv.features.base import Features
 from tfadv.features.vgg16 import VGG16
 from tfadv.objectives.distortion import Distortion
+from tfadv.threats import ranges
+from tfadv.threats.allowed import AllowedSet
 
 # VGG16's gradient takes about 2 kB for each pixel that it sees.
 MAX_FEATURE_PIXELS = 4_000_000
@@ -71,13 +72,11 @@ class Recipe(Stepping):
 
 
 _STRONG_LAYERS = ("conv3_3", "conv4_2", "conv5_1")
-# A config leaves these out while they are neutral, so that results which were stored without them still match.
-_OPTIONAL = ("detail_sizes", "amplification", "smooth_pooling")
 
 
 def _preset(name: str, features: Any, network: Features, value_range: Any) -> tuple[int, dict[str, Any]]:
     """Returns a preset's number of steps and its settings."""
-    low, high = arguments.bounds(value_range)
+    low, high = ranges.read(value_range, needed_by="NRDM")
     default: dict[str, Any] = {"relative_step": (1, 0.25), "momentum": 0.5}
     strong: dict[str, Any] = {"relative_step": (0.75, 0.15), "momentum": 0.85, "diversity": 1}
     if isinstance(network, VGG16):
@@ -104,7 +103,7 @@ def _preset(name: str, features: Any, network: Features, value_range: Any) -> tu
 
 
 @keras.saving.register_keras_serializable("tfadv")
-class NRDM(Unlabelled):
+class NRDM(Attack):
     """Perturbs images so that their VGG16 features move as far as possible. It needs no victim and no labels.
 
     Maximises `|F(x') - F(x)|` subject to `|x' - x| <= epsilon`, from a random start.
@@ -115,7 +114,7 @@ class NRDM(Unlabelled):
     Reference: "Task-generalizable Adversarial Attack based on Perceptual Metric".
 
     Args:
-        epsilon, value_range, norm, seed: as for every `Attack`.
+        epsilon, norm, threat, value_range, seed: as for every `Attack`.
         preset: `"default"`, `"strong"`, `"paper"`, `"paper-dim"` or `"ssp"`.
         steps: replaces the preset's number of gradients.
         features: a layer of the built-in VGG16 or a list of them, a model whose output to distort, or
@@ -126,12 +125,9 @@ class NRDM(Unlabelled):
         **kwargs: any field of `Recipe`, to replace the preset's, and Keras's layer arguments.
     """
 
-    _any_size = True
-
     def __init__(
         self,
         *,
-        epsilon: float,
         value_range: Any,
         preset: str = "default",
         steps: int | None = None,
@@ -157,7 +153,7 @@ class NRDM(Unlabelled):
         elif recipe.smooth_pooling:
             raise ValueError("smooth_pooling is for VGG16, and not for another model's features.")
         steps = preset_steps if steps is None else steps
-        super().__init__(epsilon=epsilon, value_range=value_range, steps=steps, **kwargs)
+        super().__init__(value_range=value_range, steps=steps, **kwargs)
         self._recipe = recipe
         self._features = network
         network.full_size = not self.recipe.sizes
@@ -167,7 +163,8 @@ class NRDM(Unlabelled):
         """The preset's settings, with those that replaced them."""
         return self._recipe
 
-    def _check_shape(self, inputs: tf.Tensor) -> None:
+    @override
+    def check_shape(self, inputs: tf.Tensor) -> None:
         arguments.check_images("NRDM", inputs)
         require(
             self._pixels(inputs) <= MAX_FEATURE_PIXELS,
@@ -177,42 +174,57 @@ class NRDM(Unlabelled):
         )
 
     def get_config(self) -> dict[str, Any]:
-        recipe = dataclasses.asdict(self.recipe)
-        recipe = {
-            name: value for name, value in recipe.items() if name not in _OPTIONAL or value != getattr(Recipe, name)
-        }
-        return {**super().get_config(), **recipe, **self._features.get_config()}
+        return {**super().get_config(), **dataclasses.asdict(self.recipe), **self._features.get_config()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        # A config holds resolved settings. One that it lacks must stay neutral, whatever the default has become.
+        # A config holds resolved settings. The paper's preset gives a neutral value to any that an older file lacks.
         return cls(**{"preset": "paper", **config})
 
-    def _network(self) -> Features:
-        return self._features
+    def save_own_variables(self, store: Any) -> None:
+        save_arrays(store, self._features.get_weights())
+
+    def load_own_variables(self, store: Any) -> None:
+        self._features.set_weights(load_arrays(store))
+        self.forget_traces()
+
+    @override
+    def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        search = self._search()
+        return self._in_chunks(lambda chunk: search.run(self.allowed(chunk), chunk.keys, steps), batch)
+
+    @override
+    def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        search = self._search()
+
+        def read(chunk: Batch) -> Any:
+            return search.read_once(Step(chunk.start, self.allowed(chunk), chunk.keys, step, step + 1))[:2]
+
+        return self._in_chunks(read, batch._replace(start=x))
+
+    @override
+    def input_shape(self) -> Sequence[int | None]:
+        return None, None, 1 if self._features.is_grey and np.size(self.value_range[0]) == 1 else 3
+
+    @override
+    def source(self) -> str:
+        return self._features.name
+
+    @override
+    def _revision(self, batch: Batch) -> object:
+        return self._features.revision(batch.x)
 
     def _pixels(self, images: tf.Tensor) -> tf.Tensor:
         size = self._features.size
         return tf.constant(size[0] * size[1]) if size else self.recipe.view().pixels(images)
 
-    def _plan(self) -> Search:
-        recipe, (low, high) = self.recipe, self._limits(tf.float32)
+    def _search(self) -> Search:
+        recipe, (low, high) = self.recipe, map(tf.constant, np.float32(self.value_range))
         usual = max(recipe.sizes) if recipe.sizes and recipe.detail_sizes else None
         objective = Distortion(self._features, low, high, recipe.channel_weights, recipe.amplification, usual)
-        return Search(objective, recipe.update(), recipe.view(), Ball.sample)
+        return Search(objective, recipe.update(), recipe.view(), AllowedSet.sample)
 
     def _in_chunks(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
-        size = device.current().chunk_size(tf.shape(batch.x)[0], self._pixels(batch.x))
+        size = hardware.current().chunk_size(tf.shape(batch.x)[0], self._pixels(batch.x))
         return in_chunks(function, batch, size, fill=True)
 
-    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        search = self._plan()
-        return self._in_chunks(lambda chunk: checked(search.run(self._ball(chunk, dtype), chunk.keys, steps)), batch)
-
-    def _teach(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        search = self._plan()
-
-        def read(chunk: Batch) -> Any:
-            return search.read_once(Now(chunk.data, self._ball(chunk, tf.float32), chunk.keys, step, step + 1))[:2]
-
-        return self._in_chunks(read, batch._replace(data=x))

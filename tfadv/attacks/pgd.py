@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, override
 
 import keras
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.attacks.stepping import Stepping
+from tfadv.core import arguments
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.engine.loop import Search
 from tfadv.engine.objective import Averaged
@@ -39,6 +38,7 @@ class PGD(WhiteBox):
     ) -> None:
         super().__init__(model, task, steps=steps, random_start=random_start, keep_best=keep_best, **kwargs)
 
+    @override
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
         return (-1 if targeted else 1) * self.task.loss(outputs, labels)
 
@@ -58,18 +58,19 @@ class Probit(PGD):
         self, model: Any, task: Task | None = None, *, samples: int = 20, noise: float = 0.02, **kwargs: Any
     ) -> None:
         super().__init__(model, task, **kwargs)
-        if not isinstance(self._victim.model, keras.Layer):
+        if not isinstance(self.victim.model, keras.Layer):
             raise TypeError("Probit adds noise to weights, so it needs a Keras model and not a function.")
         self._samples, self._noise = arguments.whole_number("samples", samples, 1), arguments.amount("noise", noise)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "samples": self._samples, "noise": self._noise}
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        # Kernels alone: biases and normalisation statistics have no meaningful spread to scale the noise by.
-        kernels = [v for v in self._victim.model.weights if len(v.shape) > 1 and keras.backend.is_float_dtype(v.dtype)]
-        noisy = NoisyWeights(metric, kernels, self._samples, self._noise)
-        return dataclasses.replace(super()._plan(metric, stepping), objective=noisy)
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        # Only kernels get noise, since biases and normalisation statistics have no meaningful spread to scale it by.
+        kernels = [v for v in self.victim.model.weights if len(v.shape) > 1 and keras.backend.is_float_dtype(v.dtype)]
+        noisy = NoisyWeights(objective, kernels, self._samples, self._noise)
+        return dataclasses.replace(super().search(objective), objective=noisy)
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -86,13 +87,13 @@ class EOT(PGD):
         samples: the number of draws, and so of gradients, on each step.
     """
 
-    _sees_iterate = False
+    scores_iterate = False
 
     def __init__(
         self, model: Any, task: Task | None = None, *, transform: Any = None, samples: int = 10, **kwargs: Any
     ) -> None:
         super().__init__(model, task, **kwargs)
-        self._transform = None if transform is None else Victim(transform)  # Held there to stay untracked.
+        self._transform = None if transform is None else Victim(transform)  # Keras does not track a victim.
         self._samples = arguments.whole_number("samples", samples, 1)
 
     def get_config(self) -> dict[str, Any]:
@@ -100,13 +101,20 @@ class EOT(PGD):
         return {**super().get_config(), "transform": transform, "samples": self._samples}
 
     def save_own_variables(self, store: Any) -> None:
-        if self._transform and self._transform.get_weights():
-            raise ValueError("Cannot save an attack whose transform has weights.")
         super().save_own_variables(store)
+        for index, array in enumerate(self._transform.get_weights() if self._transform else ()):
+            store[f"transform_{index}"] = array
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
+    def load_own_variables(self, store: Any) -> None:
+        own = [f"transform_{index}" for index in range(len(store.keys())) if f"transform_{index}" in store]
+        super().load_own_variables({key: store[key] for key in list(store.keys()) if key not in own})
+        if self._transform and own:
+            self._transform.set_weights([store[key][()] for key in own])
+
+    @override
+    def search(self, objective: MetricObjective) -> Search:
         if self._transform:
             transform = self._transform.model
             transform = functools.partial(transform, training=True) if isinstance(transform, keras.Layer) else transform
-            metric = dataclasses.replace(metric, transforms=(transform, *metric.transforms))
-        return dataclasses.replace(super()._plan(metric, stepping), objective=Averaged(metric, self._samples))
+            objective = dataclasses.replace(objective, transform=transform)
+        return dataclasses.replace(super().search(objective), objective=Averaged(objective, self._samples))

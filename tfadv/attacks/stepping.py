@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tfadv.attacks import arguments
+from tfadv.core import arguments
 from tfadv.engine import updates
 
 

@@ -2,44 +2,42 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, override
 
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.attacks.base import Attack, Batch
+from tfadv.attacks.base import Attack, Batch, load_arrays, save_arrays
 from tfadv.attacks.stepping import Stepping
-from tfadv.engine.constraints import Ball
-from tfadv.engine.device import never_alone
-from tfadv.engine.loop import Outcome, Search, at_centre, checked
-from tfadv.engine.selection import Best
-from tfadv.engine.tensors import choose, in_chunks, require
-from tfadv.engine.updates import Now
+from tfadv.core import arguments
+from tfadv.core.tensors import choose, in_chunks, require, take
+from tfadv.engine import restarts
+from tfadv.engine.hardware import avoid_batch_of_one
+from tfadv.engine.loop import Outcome, Search, at_clean_input
+from tfadv.engine.objective import Averaged, Chunked
+from tfadv.engine.updates import Step
 from tfadv.objectives.metric import MetricObjective
 from tfadv.tasks import Task, resolve
-from tfadv.victims.victim import Victim, check_registered
+from tfadv.threats.allowed import AllowedSet
+from tfadv.victims.keras_models import check_registered
+from tfadv.victims.victim import Victim
 
 
-class Request(NamedTuple):
-    """Each field holds tensors with a batch axis, or is `()` if the caller did not give it."""
+class Mode(NamedTuple):
+    """How `evaluate` has an attack run. The defaults are those of a layer.
 
-    others: dict[str, tf.Tensor]
-    labels: Any = ()
-    target: Any = ()
-    level: Any = ()
-    lengths: Any = ()
-    start: Any = ()  # Where to begin, for the examples in which it differs from the input.
+    Attributes:
+        early_batch_size: if set, broken examples are dropped, and the model sees this many survivors at a time.
+        metrics: an example counts as broken once these, and the attacked one, are at their worst.
+        straight_through: pass the gradient through whatever cuts it.
+        samples: the gradients to average on each step, for a random model.
+    """
 
-    @property
-    def targeted(self) -> bool:
-        return tf.is_tensor(self.target)
-
-    @property
-    def goal_data(self) -> Any:
-        """What a `MetricObjective` takes."""
-        return self.target if self.targeted else self.labels, self.others
+    early_batch_size: int | None = None
+    metrics: Sequence[str] = ()
+    straight_through: bool = False
+    samples: int = 1
 
 
 class WhiteBox(Attack):
@@ -48,7 +46,7 @@ class WhiteBox(Attack):
     Args:
         model: a Keras model, or a function that TensorFlow can differentiate.
         task: `Classification()` by default.
-        random_start: begin at a random point of the ball, and not at the input.
+        random_start: begin at a random allowed point, and not at the input.
         keep_best: return each example's most damaging iterate by the task's metric, and not its last.
         restarts: run this often, and keep each example's most damaging result.
         preprocess: applied to the input before the model, so that epsilon stays in the input's own units.
@@ -61,10 +59,15 @@ class WhiteBox(Attack):
         target: labels to move towards instead. `labels` are then not used.
         level: find the smallest change, up to epsilon, that brings each example's metric to this value.
         lengths: each example's length along its first axis. What follows is padding, and stays as it is.
+        start: where to begin, for the examples in which it differs from the input.
     """
 
-    # Whether the damage that a step reads is that of the iterate itself, and not of some transformed copy.
-    _sees_iterate = True
+    keywords = ("labels", "target", "lengths", "level", "region", "start")
+    takes_any_size = False
+    # This is false for an attack that follows the model's scores alone.
+    uses_gradients: ClassVar[bool] = True
+    # This is false for an attack whose steps score a transformed copy of the iterate, which says little of the iterate.
+    scores_iterate: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -79,20 +82,22 @@ class WhiteBox(Attack):
         input: str | None = None,
         **kwargs: Any,
     ) -> None:
-        stepping = Stepping.take(kwargs, self._default_stepping(arguments.whole_number("steps", kwargs["steps"], 1)))
+        stepping = Stepping.take(kwargs, self.default_stepping(arguments.whole_number("steps", kwargs["steps"], 1)))
         super().__init__(**kwargs)
-        self._victim = Victim(model, preprocess, output, input)
+        self._victim = Victim.of(model, preprocess, output, input)
+        self._task = resolve(task, self._victim.model)
         self._restarts = arguments.whole_number("restarts", restarts, 1)
-        self._task = resolve(task)
         self._stepping, self._random_start, self._keep_best = stepping, bool(random_start), bool(keep_best)
-
-    @staticmethod
-    def _default_stepping(steps: int) -> dict[str, Any]:
-        return {"relative_step": (1, 0.1)}
+        self._mode = Mode()
 
     @property
+    @override
+    def victim(self) -> Victim:
+        return self._victim
+
+    @property
+    @override
     def task(self) -> Task:
-        """The task that reads the model's outputs and the labels."""
         return self._task
 
     @property
@@ -100,121 +105,143 @@ class WhiteBox(Attack):
         """How often the attack runs on each example."""
         return self._restarts
 
-    def _reach(self) -> float:
-        """How far all steps together can go, as a share of epsilon."""
-        first, last = self._stepping.relative_to(self.epsilon).relative_step
-        return float(np.linspace(first, last, self.steps).sum())
-
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._victim.input is None and not isinstance(inputs, Mapping):
-            return super().__call__(inputs, *args, **kwargs)
-        x, others = arguments.split_inputs(inputs, self._victim.input, self._victim.input_names)
-        attacked = super().__call__(x, *args, others=others, **kwargs)
-        if isinstance(inputs, Mapping):
-            return {key: others.get(key, attacked) for key in inputs}
-        return [others.get(key, attacked) for key in self._victim.input_names] if others else attacked
+    # A subclass defines its attack by overriding some of the next four methods.
 
     @abc.abstractmethod
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
         """What to raise for each example. `progress` runs from 0 on the first step to 1 on the last."""
 
-    def call(
-        self,
-        inputs: tf.Tensor,
-        labels: tf.Tensor | None = None,
-        *,
-        target: tf.Tensor | None = None,
-        level: Any = None,
-        lengths: tf.Tensor | None = None,
-        epsilon: Any = None,
-        seed: Any = None,
-        region: tf.Tensor | None = None,
-        others: dict[str, tf.Tensor] | None = None,
-        training: bool | None = None,
-    ) -> tf.Tensor:
-        if level is not None:
-            if not self._sees_iterate:
+    def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
+        """Runs the model, and gives `score` with its gradient and the task's real metric."""
+        return MetricObjective(self.victim, self.task, self.score, targeted)
+
+    def search(self, objective: MetricObjective) -> Search:
+        """The objective, view, update and start that the loop gets."""
+        start = AllowedSet.sample if self._random_start else at_clean_input
+        return Search(objective, self._stepping.update(), start=start)
+
+    @staticmethod
+    def default_stepping(steps: int) -> dict[str, Any]:
+        """The fields of `Stepping` for a run of this length."""
+        return {"relative_step": (1, 0.1)}
+
+    @override
+    def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        if batch.level is not None:
+            if not self.scores_iterate:
                 raise ValueError(f"{type(self).__name__} scores transformed inputs, so it cannot search for a level.")
-            level = arguments.per_example("level", level, inputs, tf.float32)
-            most = 1 if self.task.higher_is_better else float("inf")
-            require(~((level < 0) | (level > most)), "level is a value of the metric, as a fraction: not {}.", level)
-        lengths = None if lengths is None else arguments.lengths(lengths, inputs)
-        labels, target = arguments.labels("labels", labels, inputs), arguments.labels("target", target, inputs)
-        others = {name: arguments.labels(f"the input {name}", part, inputs) for name, part in (others or {}).items()}
-        request = Request(others, *(() if part is None else part for part in (labels, target, level, lengths)))
-        options = {"epsilon": epsilon, "seed": seed, "region": region, "lengths": lengths, "training": training}
-        return self._perturb(inputs, request, **options)
+            beyond = (batch.level < 0) | (batch.level > (1 if self.task.higher_is_better else np.inf))
+            require(~beyond, "level is a value of the metric, as a fraction: not {}.", batch.level)
+        if batch.lengths is None or not self.victim.takes_any_length:
+            return self._all_restarts(batch, steps)
+
+        # Padding changes what most models answer, and a clip is saved and heard without it.
+        def without_padding(example: Batch) -> Outcome:
+            (length,) = tf.unstack(example.lengths, 1)
+            parts = {name: part[:, :length] for name in ("x", "region", "start") if (part := getattr(example, name)) is not None}
+            found = self._all_restarts(example._replace(**parts), steps)
+            return found._replace(x=tf.concat([found.x, example.x[:, length:]], 1))
+
+        return in_chunks(without_padding, batch, 1)
+
+    def _all_restarts(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        if self.restarts == 1:
+            return self._one_restart(batch, steps, 0)
+
+        def restart(rows: tf.Tensor, number: tf.Tensor) -> tuple[Outcome, tf.Tensor, tf.Tensor]:
+            part = take(batch, rows)
+            found, objective = self._one_restart(part, steps, number), self._search_in_mode(part, 0).objective
+            return found, *objective.judge(found.x, objective.prepare(part.x, _objective_data(part)))
+
+        stop_early = self._mode.early_batch_size is not None
+        return restarts.best_of(restart, self.restarts, self.allowed(batch), self._goal(batch), stop_early=stop_early)
+
+    def _one_restart(self, batch: Batch, steps: tf.Tensor, number: tf.Tensor | int) -> Outcome:
+        def run(batch: Batch) -> Outcome:
+            keys = batch.keys + tf.cast(number, tf.int64) * [2**40, 0]
+            goal = self._goal(batch) if self._keep_best or batch.level is not None else None
+            return self._search_in_mode(batch, number).run(self.allowed(batch), keys, steps, _objective_data(batch), goal)
+
+        return avoid_batch_of_one(run, batch)
+
+    def _search_in_mode(self, batch: Batch, restart: tf.Tensor | int) -> Search:
+        mode = self._mode
+        gradient = "none" if not self.uses_gradients else "straight-through" if mode.straight_through else "exact"
+        objective = self.objective(batch.target is not None, restart)
+        own = search = self.search(dataclasses.replace(objective, metrics=mode.metrics, gradient=gradient))
+
+        def given_start(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
+            given = allowed.project(batch.start)
+            return choose(allowed.distance(given) > 0, given, own.start(allowed, keys))
+
+        if batch.start is not None:
+            search = dataclasses.replace(search, start=given_start)
+        if mode.samples > 1:
+            search = dataclasses.replace(search, objective=Averaged(search.objective, mode.samples))
+        if mode.early_batch_size is not None:
+            chunked = Chunked(search.objective, mode.early_batch_size)
+            search = dataclasses.replace(search, objective=chunked, stop_early=True)
+        return search
+
+    def _goal(self, batch: Batch) -> tf.Tensor:
+        """The damage that is enough for each example."""
+        if batch.level is None:
+            return tf.fill(tf.shape(batch.epsilon), np.inf)
+        return self.objective(batch.target is not None, 0).sign * batch.level
+
+    def against(self, victim: Victim, mode: Mode) -> Self:
+        # This copy attacks `victim` in place of the attack's own. Its steps scale with a call's budget.
+        twin = self.copy()
+        twin._victim, twin._mode, twin._stepping = victim, mode, self._stepping.relative_to(self.epsilon)
+        return twin
+
+    def reach(self) -> float:
+        # All steps together can go this share of epsilon.
+        first, last = self._stepping.relative_to(self.epsilon).relative_step
+        return float(np.linspace(first, last, self.steps).sum())
+
+    @override
+    def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        if not self.uses_gradients:
+            return super().objective_gradient(batch, x, step)
+        halfway = Step(x, self.allowed(batch), batch.keys, step, 2 * step + 1)
+        return self._search_in_mode(batch, 0).read_once(halfway, _objective_data(batch))[:2]
+
+    @override
+    def input_shape(self) -> Sequence[int | None]:
+        if shape := self.victim.input_shape or ((None,) if self.task.audio else None):
+            return shape
+        # Preprocessing seldom changes the shape. Where it does, or the model is a function, a past call tells.
+        behind, called = self.victim.model_input_shape, self._graph.first_shape
+        if called is not None and not (behind and called[1:].is_compatible_with(behind)):
+            return tuple(called[1:])
+        if behind:
+            return behind
+        raise ValueError(
+            "The model does not tell what shape it takes. Pass input_signature=[tf.TensorSpec([None, 224, 224, 3])], "
+            "with None for axes of any length, or call the attack once first."
+        )
+
+    @override
+    def source(self) -> str:
+        return self.victim.name
 
     def get_config(self) -> dict[str, Any]:
-        victim = {"model": self._victim.model, "preprocess": self._victim.preprocess, "output": self._victim.output}
-        victim["input"] = self._victim.input
+        victim = {name: getattr(self.victim, name) for name in ("model", "preprocess", "output", "input")}
         search = {"random_start": self._random_start, "keep_best": self._keep_best, "restarts": self.restarts}
         return {**super().get_config(), **victim, "task": self.task, **search, **dataclasses.asdict(self._stepping)}
 
     def save_own_variables(self, store: Any) -> None:
         check_registered(type(self.task))
-        super().save_own_variables(store)
+        save_arrays(store, self.victim.get_weights())
 
-    def _network(self) -> Victim:
-        return self._victim
+    def load_own_variables(self, store: Any) -> None:
+        self.victim.set_weights(load_arrays(store))
 
-    def _grid(self, x: tf.Tensor, dtype: tf.DType) -> float | None:
-        return super()._grid(x, dtype) or self.task.grid(x.shape.rank, self.value_range)
+    @override
+    def _revision(self, batch: Batch) -> object:
+        return self.victim.revision(batch.x, batch.others)
 
-    def _metric(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
-        return MetricObjective(self._victim, self.task, self.score, targeted)
 
-    def _plan(self, metric: MetricObjective, stepping: Stepping) -> Search:
-        return Search(metric, stepping.update(), start=Ball.sample if self._random_start else at_centre)
-
-    def _run(self, search: Search, batch: Batch, steps: tf.Tensor, dtype: tf.DType, restart: Any) -> Outcome:
-        def run(batch: Batch) -> Outcome:
-            request, goal = batch.data, tf.fill(tf.shape(batch.epsilon), float("inf")) if self._keep_best else None
-            if tf.is_tensor(request.level):
-                goal = self._metric(request.targeted, restart).sign * request.level
-            keys = batch.keys + tf.cast(restart, tf.int64) * [2**40, 0]
-
-            def resumed(ball: Ball, keys: tf.Tensor) -> tf.Tensor:
-                given = ball.project(tf.cast(request.start, tf.float32))
-                return choose(ball.norm(given - ball.centre) > 0, given, search.start(ball, keys))
-
-            chosen = dataclasses.replace(search, start=resumed) if tf.is_tensor(request.start) else search
-            return chosen.run(self._ball(batch, dtype), keys, steps, request.goal_data, goal)
-
-        return never_alone(run, batch)
-
-    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        def once(batch: Batch, restart: tf.Tensor | int) -> tf.Tensor:
-            search = self._plan(self._metric(batch.data.targeted, restart), self._stepping)
-            return checked(self._run(search, batch, steps, dtype, restart))
-
-        def run(batch: Batch) -> tf.Tensor:
-            if self.restarts == 1:
-                return once(batch, 0)
-            metric, ball = self._metric(batch.data.targeted, 0), self._ball(batch, dtype)
-            context = metric.prepare(batch.x, batch.data.goal_data)
-            goal = metric.sign * batch.data.level if tf.is_tensor(batch.data.level) else float("inf")
-
-            def again(best: Best, restart: tf.Tensor) -> Best:
-                x = once(batch, restart)
-                offered = best.offer(x, metric.damage(x, context), ball, goal, 1.0)
-                return tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), offered, best)
-
-            return tf.foldl(again, tf.range(self.restarts), Best.start(ball), parallel_iterations=1).x
-
-        def run_unpadded(example: Batch) -> tf.Tensor:
-            (length,) = tf.unstack(example.data.lengths, 1)
-            trimmed = example._replace(x=example.x[:, :length], region=example.region[:, :length])
-            return tf.concat([run(trimmed), example.x[:, length:]], 1)
-
-        # Padding changes what most models answer, and a clip is saved and heard without it.
-        if tf.is_tensor(batch.data.lengths) and self._victim.takes_any_length:
-            return in_chunks(run_unpadded, batch, 1)
-        return run(batch)
-
-    def _teach(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        search = self._plan(self._metric(False, 0), self._stepping)
-        if not search.objective.has_gradient:
-            return super()._teach(batch, x, step)
-        now = Now(x, self._ball(batch, tf.float32), batch.keys, step, 2 * step + 1)
-        return search.read_once(now, (batch.data, {}))[:2]
+def _objective_data(batch: Batch) -> Any:
+    return batch.labels if batch.target is None else batch.target, batch.others

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tfadv.evaluation.report import compare
+    from tfadv.report.results import compare
 
     print(compare(args.before, args.after))
     return 0

@@ -81,7 +81,7 @@ def build_victim(args: argparse.Namespace, *, pixels: bool = False) -> Any:
     """With `pixels`, the victim takes 0..255, and scales that to the model's own range."""
     import keras
 
-    from tfadv.attacks import arguments
+    from tfadv.core import arguments
     from tfadv.victims.loading import load_model
     from tfadv.victims.victim import Victim
 

@@ -1,57 +1,71 @@
-"""The loop: view the input, take the objective's gradient, update, and project on the constraint."""
+"""The loop: view the input, take the objective's gradient, update, and project on the allowed set."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
-from tfadv.engine.constraints import Ball, LinfBall
-from tfadv.engine.gradients import CUT, differentiate, finite
+from tfadv.core.tensors import choose, example_axes, largest, put, require, shaped_like, take
+from tfadv.engine.gradients import ADVICE, NoGradientError, differentiate, finite
 from tfadv.engine.objective import Objective, Reading
 from tfadv.engine.selection import Best
-from tfadv.engine.tensors import choose, example_axes, require, take
-from tfadv.engine.updates import Now, Update
+from tfadv.engine.updates import Step, Update
 from tfadv.engine.views import View
+from tfadv.threats.allowed import AllowedSet
 
-# Takes the allowed set and the examples' keys. Returns the first iterate.
-type Start = Callable[[Ball, tf.Tensor], tf.Tensor]
+# A start takes the allowed set and the examples' random keys, and returns the first iterate.
+type Start = Callable[[AllowedSet, tf.Tensor], tf.Tensor]
 
 
-def at_centre(ball: Ball, keys: tf.Tensor) -> tf.Tensor:
-    """Starts at the clean input."""
-    return ball.centre
+def at_clean_input(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
+    return allowed.clean
 
 
 class Outcome(NamedTuple):
-    """What a search found for each example.
+    """What an attack found for each example.
 
     Attributes:
-        x: a point of the ball.
-        steps: the readings that it took.
-        moved: whether it ever had a gradient.
-        stuck: whether it needed one all along, and had none.
-        flawed: whether a part of its last gradient was NaN.
+        x: the attacked input.
+        calls: how often the attack's steps ran the model on it.
+        had_gradient: whether any step had a gradient.
+        no_gradient: whether every step needed a gradient, and none had one.
+        nan_gradient: whether a part of its last gradient was NaN.
     """
 
     x: tf.Tensor
-    steps: tf.Tensor
-    moved: tf.Tensor
-    stuck: tf.Tensor
-    flawed: tf.Tensor
+    calls: tf.Tensor
+    had_gradient: tf.Tensor
+    no_gradient: tf.Tensor
+    nan_gradient: tf.Tensor
+
+    @classmethod
+    def of(cls, x: tf.Tensor) -> Self:
+        """The outcome of an attack that reached `x` without a model."""
+        zeros = tf.zeros(tf.shape(x)[:1], tf.int32)
+        return cls(x, zeros, zeros > 0, zeros > 0, zeros > 0)
+
+    def checked(self) -> tf.Tensor:
+        """Returns `x`. Examples without a gradient are an error, unless that would spoil the results of others."""
+        cause = f"gradient was zero or NaN on every step: the model quantises or saturates. {ADVICE}"
+        any_gradient = tf.reduce_any(self.had_gradient)
+        require(any_gradient | ~self.no_gradient, f"The {cause}", error=NoGradientError)
+        warning = f"tfadv: some examples were not attacked, since their {cause}"
+        tf.cond(any_gradient & tf.reduce_any(self.no_gradient), lambda: tf.raw_ops.PrintV2(input=warning), tf.no_op)
+        return self.x
 
 
 class _Active(NamedTuple):
-    """The examples that are still being attacked."""
+    """The examples that are still being attacked. `rows` are their places in the batch."""
 
     rows: tf.Tensor
     x: tf.Tensor
-    update: Any
+    update_state: Any
     best: Any
-    moved: tf.Tensor
-    wanted: tf.Tensor
-    flawed: tf.Tensor
-    singular: tf.Tensor  # Whether gradients are taken just beside the iterate.
+    had_gradient: tf.Tensor
+    needs_gradient: tf.Tensor
+    nan_gradient: tf.Tensor
+    nudge: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,126 +73,128 @@ class Search:
     """An attack, as the parts that it hands to the loop.
 
     Attributes:
-        stop_early: drop an example as soon as the objective has nothing left to attack in it, and return that iterate.
-            The objective's context must then have one row for each example.
+        stop_early: drop an example as soon as it is broken, and return that iterate. The objective's context must then
+            have one row for each example.
         nudge: take every gradient just beside the iterate. Otherwise that starts once one is infinite or NaN.
     """
 
     objective: Objective
     update: Update
     view: View = dataclasses.field(default_factory=View)
-    start: Start = at_centre
+    start: Start = at_clean_input
     stop_early: bool = False
     nudge: bool = False
 
     def run(
-        self, ball: Ball, keys: tf.Tensor, steps: tf.Tensor, data: Any = (), goal: tf.Tensor | None = None
+        self, allowed: AllowedSet, keys: tf.Tensor, steps: tf.Tensor, data: Any = (), goal: tf.Tensor | None = None
     ) -> Outcome:
-        """Returns a point of `ball` after `steps` gradients.
+        """Returns an allowed point after `steps` gradients.
 
         Without a `goal` that is the last iterate. With one, it is the smallest whose damage reaches the goal, or else
         the most damaging.
         """
-        contexts = self._contexts(ball.centre, keys, data)
+        context_at = self._contexts(allowed.clean, keys, data)
 
-        def select(rows: tf.Tensor, step: tf.Tensor) -> tuple[Any, ...]:
-            parts = keys, goal, contexts(step)
-            return (ball.take(rows), *take(parts, rows)) if self.stop_early else (ball, *parts)
+        def select(rows: tf.Tensor, number: tf.Tensor) -> tuple[Any, ...]:
+            parts = keys, goal, context_at(number)
+            return (allowed.take(rows), *take(parts, rows)) if self.stop_early else (allowed, *parts)
 
-        def advance(step: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
-            ball, keys, goal, context = select(active.rows, step)
-            now = Now(active.x, ball, keys, step, steps)
-            # What is scored is what would be stored.
-            x = ball.snap(active.x) if goal is not None or self.stop_early else active.x
-            beside = _if_any(active.singular, lambda: choose(active.singular, ball.nudged(x), x), x)
-            reading = self._read(beside, context, now)
-            # One pass finds the rare gradients that need mending.
-            odd = ~tf.math.is_finite(tf.reduce_sum(reading.gradient, example_axes(x)))
-            flawed = _if_any(odd, lambda: tf.reduce_any(tf.math.is_nan(reading.gradient), example_axes(x)), odd)
-            reading = reading._replace(gradient=_if_any(odd, lambda: finite(reading.gradient), reading.gradient))
-            moved = active.moved | (LinfBall.norm(reading.gradient) > 0)
+        def outcome(active: _Active, x: tf.Tensor, steps_taken: tf.Tensor) -> Outcome:
+            calls = tf.fill(tf.shape(active.rows), steps_taken * self.objective.calls)
+            no_gradient = active.needs_gradient & ~active.had_gradient & self.objective.has_gradient
+            return Outcome(x, calls, active.had_gradient, no_gradient, active.nan_gradient)
 
-            best: Any = () if goal is None else active.best.offer(x, reading.damage, ball, goal, now.progress)
-            now = now._replace(ball=ball if goal is None else ball.with_radius(best.radius), score=reading.score)
-            change, update = self.update.apply(ball.restrict(reading.gradient), active.update, now)
-            moved_to = now.ball.project(active.x + change)
-            wanted = active.wanted & reading.open
-            following = _Active(active.rows, moved_to, update, best, moved, wanted, flawed, active.singular | odd)
+        def advance(number: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
+            allowed, keys, goal, context = select(active.rows, number)
+            following, scored, survives = self._step(active, Step(active.x, allowed, keys, number, steps), context, goal)
 
-            def retire() -> tuple[_Active, Outcome]:
-                ended = tf.where(~reading.open)[:, 0]
-                found = Outcome(x, tf.fill(tf.shape(moved), step + 1), moved, tf.zeros_like(moved), flawed)
-                remaining = take(following, tf.where(reading.open)[:, 0])
-                return remaining, _record(done, *take((active.rows, found), ended))
+            def drop_broken() -> tuple[_Active, Outcome]:
+                rows, broken = take((active.rows, outcome(following, scored, number + 1)), tf.where(~survives)[:, 0])
+                return take(following, tf.where(survives)[:, 0]), put(done, rows, broken)
 
             state = following, done
             if self.stop_early:
-                state = tf.cond(tf.reduce_all(reading.open), lambda: (following, done), retire)
-            state = tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), state, (active, done))
-            return step + 1, *state
+                state = tf.cond(tf.reduce_all(survives), lambda: (following, done), drop_broken)
+            return number + 1, *shaped_like(state, (active, done))
 
-        x = self.start(ball, keys)
-        movable = (ball.radius > 0) & (True if ball.region is None else LinfBall.norm(ball.region) > 0)
-        rows, no = tf.range(tf.shape(x)[0]), tf.zeros_like(movable)
-        first = _Active(
-            rows, x, self.update.init(x), () if goal is None else Best.start(ball), no, movable, no, no | self.nudge
-        )
+        first = self._first(allowed, keys, goal)
         _, last, done = tf.while_loop(
-            lambda step, active, _: (step < steps) & (tf.size(active.rows) > 0),
+            lambda number, active, _: (number < steps) & (tf.size(active.rows) > 0),
             advance,
-            (tf.constant(0), first, Outcome(x, tf.zeros_like(rows), no, no, no) if self.stop_early else ()),
+            (tf.constant(0), first, Outcome.of(first.x) if self.stop_early else ()),
             parallel_iterations=1,
         )
 
         def finish() -> Outcome:
-            ball, keys, goal, context = select(last.rows, steps)
-            x = ball.snap(self.update.finish(last.x, last.update))
+            allowed, keys, goal, context = select(last.rows, steps)
+            x = allowed.snap(self.update.finish(last.x, last.update_state))
             if goal is not None:
-                x = last.best.offer(x, self.objective.damage(self.view(x, steps, keys), context), ball, goal, 1.0).x
-            stuck = last.wanted & ~last.moved if self.objective.has_gradient else tf.zeros_like(last.moved)
-            found = Outcome(x, tf.fill(tf.shape(last.rows), steps), last.moved, stuck, last.flawed)
-            return _record(done, last.rows, found) if self.stop_early else found
+                damage, _ = self.objective.judge(self.view(x, steps, keys), context)
+                x = last.best.offer(x, damage, allowed, goal, 1.0).x
+            return put(done, last.rows, outcome(last, x, steps)) if self.stop_early else outcome(last, x, steps)
 
-        outcome = tf.cond(tf.size(last.rows) > 0, finish, lambda: done) if self.stop_early else finish()
-        return outcome._replace(x=tf.stop_gradient(outcome.x))
+        found = tf.cond(tf.size(last.rows) > 0, finish, lambda: done) if self.stop_early else finish()
+        return found._replace(x=tf.stop_gradient(found.x))
 
-    def read_once(self, now: Now, data: Any = ()) -> Reading:
-        """The reading of a single step, for those who move the input by other means."""
-        reading = self._read(now.x, self._context(now.ball.centre, now.keys, data, now.step), now)
+    def read_once(self, step: Step, data: Any = ()) -> Reading:
+        """The reading of a single step, for a generator, which moves the input by other means."""
+        reading = self._read(step.x, self._context(step.allowed.clean, step.keys, data, step.number), step)
         return reading._replace(gradient=finite(reading.gradient))
 
-    def _read(self, x: tf.Tensor, context: Any, now: Now) -> Reading:
-        seen, backward = differentiate(lambda x: self.view(x, now.step, now.keys), x)
-        reading = self.objective.read(seen, context, now.progress)
+    def _first(self, allowed: AllowedSet, keys: tf.Tensor, goal: tf.Tensor | None) -> _Active:
+        x = self.start(allowed, keys)
+        can_move = (allowed.epsilon > 0) & (True if allowed.region is None else largest(allowed.region) > 0)
+        best, no = () if goal is None else Best.start(allowed), tf.zeros_like(can_move)
+        return _Active(tf.range(tf.shape(x)[0]), x, self.update.init(x), best, no, can_move, no, no | self.nudge)
+
+    def _step(self, active: _Active, step: Step, context: Any, goal: tf.Tensor | None) -> tuple[_Active, Any, Any]:
+        """Returns the examples after one step, the point that was scored, and whether each one survived there."""
+        allowed = step.allowed
+        # An iterate that may be returned is scored as it would be stored.
+        x = allowed.snap(active.x) if goal is not None or self.stop_early else active.x
+        beside = _if_any(active.nudge, lambda: choose(active.nudge, allowed.nudged(x), x), x)
+        reading = self._read(beside, context, step)
+
+        # Gradients that are not finite are rare, so one sum finds them and the slower operations run only then.
+        not_finite = ~tf.math.is_finite(tf.reduce_sum(reading.gradient, example_axes(x)))
+        nan = _if_any(not_finite, lambda: tf.reduce_any(tf.math.is_nan(reading.gradient), example_axes(x)), not_finite)
+        gradient = _if_any(not_finite, lambda: finite(reading.gradient), reading.gradient)
+
+        best = active.best
+        if goal is not None:
+            best = best.offer(x, reading.damage, allowed, goal, step.progress)
+            allowed = allowed.with_epsilon(best.epsilon)
+        step = step._replace(allowed=allowed, score=reading.score)
+        change, state = self.update.apply(allowed.restrict(gradient), active.update_state, step)
+        following = active._replace(
+            x=allowed.project(active.x + change),
+            update_state=state,
+            best=best,
+            had_gradient=active.had_gradient | (largest(gradient) > 0),
+            needs_gradient=active.needs_gradient & reading.survives,
+            nan_gradient=nan,
+            nudge=active.nudge | not_finite,
+        )
+        return following, x, reading.survives
+
+    def _read(self, x: tf.Tensor, context: Any, step: Step) -> Reading:
+        seen, backward = differentiate(lambda x: self.view(x, step.number, step.keys), x)
+        reading = self.objective.read(seen, context, step.progress)
         return reading._replace(gradient=backward(reading.gradient))
 
-    def _context(self, clean: tf.Tensor, keys: tf.Tensor, data: Any, step: tf.Tensor) -> Any:
-        return self.objective.prepare(self.view(clean, step, keys) if self.objective.follows_view else clean, data)
+    def _context(self, clean: tf.Tensor, keys: tf.Tensor, data: Any, number: tf.Tensor) -> Any:
+        return self.objective.prepare(self.view(clean, number, keys) if self.objective.follows_view else clean, data)
 
     def _contexts(self, clean: tf.Tensor, keys: tf.Tensor, data: Any) -> Callable[[tf.Tensor], Any]:
-        """Maps a step to the objective's context, which is computed once for each view that recurs."""
+        """Maps a step's number to the objective's context, which is computed once for each view that recurs."""
         period = self.view.period if self.objective.follows_view else 1
         if period is None:
-            return lambda step: self._context(clean, keys, data, step)
-        contexts = [self._context(clean, keys, data, tf.constant(step)) for step in range(period)]
+            return lambda number: self._context(clean, keys, data, number)
+        contexts = [self._context(clean, keys, data, tf.constant(number)) for number in range(period)]
         if period == 1:
-            return lambda step: contexts[0]
-        return lambda step: tf.switch_case(step % period, [lambda known=known: known for known in contexts])
+            return lambda number: contexts[0]
+        return lambda number: tf.switch_case(number % period, [lambda known=known: known for known in contexts])
 
 
 def _if_any(flags: tf.Tensor, compute: Callable[[], tf.Tensor], otherwise: tf.Tensor) -> tf.Tensor:
-    return tf.ensure_shape(tf.cond(tf.reduce_any(flags), compute, lambda: otherwise), otherwise.shape)
-
-
-def _record(done: Outcome, rows: tf.Tensor, found: Outcome) -> Outcome:
-    return tf.nest.map_structure(lambda old, new: tf.tensor_scatter_nd_update(old, rows[:, None], new), done, found)
-
-
-def checked(outcome: Outcome) -> tf.Tensor:
-    """Returns the points. Examples without a gradient are an error, unless that would spoil the results of others."""
-    cause = f"gradient was zero or NaN on every step: the model quantises or saturates. {CUT}"
-    any_moved = tf.reduce_any(outcome.moved)
-    require(any_moved | ~outcome.stuck, f"The {cause}")
-    warning = f"tfadv: some examples were not attacked, since their {cause}"
-    tf.cond(any_moved & tf.reduce_any(outcome.stuck), lambda: tf.raw_ops.PrintV2(input=warning), tf.no_op)
-    return outcome.x
+    return shaped_like(tf.cond(tf.reduce_any(flags), compute, lambda: otherwise), otherwise)

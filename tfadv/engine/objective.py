@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine import device
-from tfadv.engine.tensors import in_chunks
+from tfadv.engine import hardware
+from tfadv.core.tensors import in_chunks, shaped_like
 
 
 class Reading(NamedTuple):
@@ -17,13 +17,13 @@ class Reading(NamedTuple):
     Attributes:
         gradient: of each example's score.
         damage: the real metric, signed so that the attacker wants it high.
-        open: false for an example that has nothing left to attack, such as a mask that is all ignored.
+        survives: whether the metric can still get worse. It cannot for a broken example or a wholly ignored mask.
     """
 
     gradient: tf.Tensor
     score: tf.Tensor | None = None
     damage: tf.Tensor | None = None
-    open: tf.Tensor | bool = True
+    survives: tf.Tensor | bool = True
 
 
 class Objective(abc.ABC):
@@ -39,6 +39,11 @@ class Objective(abc.ABC):
         """False if the update is meant to work from scores alone."""
         return True
 
+    @property
+    def calls(self) -> int:
+        """How often one reading runs the model."""
+        return 1
+
     @abc.abstractmethod
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         """Computes the context: what stays the same from step to step."""
@@ -47,14 +52,14 @@ class Objective(abc.ABC):
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         """Measures `x`. `progress` runs from 0 on the first step to 1 on the last."""
 
-    def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
-        """The damage alone. Only a search with a goal asks for it."""
+    def judge(self, x: tf.Tensor, context: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """The `damage` and `survives` of a reading, without its gradient. Only a search with a goal asks for them."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper(Objective):
-    """Does what `inner` does."""
+    """Passes every call on to `inner`. A subclass overrides what it changes."""
 
     inner: Objective
 
@@ -62,14 +67,18 @@ class Wrapper(Objective):
     def has_gradient(self) -> bool:
         return self.inner.has_gradient
 
+    @property
+    def calls(self) -> int:
+        return self.inner.calls
+
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         return self.inner.prepare(clean, data)
 
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         return self.inner.read(x, context, progress)
 
-    def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
-        return self.inner.damage(x, context)
+    def judge(self, x: tf.Tensor, context: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.inner.judge(x, context)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,12 +93,12 @@ class Chunked(Wrapper):
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         return self._map(lambda x, context: self.inner.read(x, context, progress), x, context)
 
-    def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
-        return self._map(self.inner.damage, x, context)
+    def judge(self, x: tf.Tensor, context: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._map(self.inner.judge, x, context)
 
     def _map(self, function: Callable[[tf.Tensor, Any], Any], *batch: Any) -> Any:
-        together = device.current().batches_together
-        return in_chunks(lambda chunk: device.never_alone(function, *chunk), batch, self.size, together=together)
+        together = hardware.current().batches_together
+        return in_chunks(lambda chunk: hardware.avoid_batch_of_one(function, *chunk), batch, self.size, together=together)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,22 +107,31 @@ class Averaged(Wrapper):
 
     samples: int
 
+    @property
+    def calls(self) -> int:
+        return self.samples * self.inner.calls
+
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         return mean_reading(lambda sample: self.inner.read(x, context, progress), x, self.samples)
 
-    def damage(self, x: tf.Tensor, context: Any) -> tf.Tensor:
-        draws = tf.map_fn(lambda _: self.inner.damage(x, context), tf.zeros(self.samples), parallel_iterations=1)
-        return tf.reduce_mean(draws, 0)
+    def judge(self, x: tf.Tensor, context: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        damages, survives = tf.map_fn(
+            lambda _: self.inner.judge(x, context),
+            tf.zeros(self.samples),
+            fn_output_signature=(tf.float32, tf.bool),
+            parallel_iterations=1,
+        )
+        return tf.reduce_mean(damages, 0), tf.reduce_any(survives, 0)
 
 
 def mean_reading(read: Callable[[tf.Tensor], Reading], x: tf.Tensor, samples: int) -> Reading:
-    """Averages `read(sample)`. An example is open if it is in any sample."""
+    """Averages `read(sample)`. An example survives if it does in any sample."""
 
     def add(sample: tf.Tensor, total: Reading) -> tuple[tf.Tensor, Reading]:
         one = read(sample)
         gradient, score, damage = tf.nest.map_structure(lambda old, new: old + new / samples, total[:3], one[:3])
-        following = Reading(gradient, score, damage, total.open | one.open)
-        return sample + 1, tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), following, total)
+        following = Reading(gradient, score, damage, total.survives | one.survives)
+        return sample + 1, shaped_like(following, total)
 
     zeros = tf.zeros(tf.shape(x)[:1])
     first = Reading(tf.zeros_like(x), zeros, zeros, zeros > 0)

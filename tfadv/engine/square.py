@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine import randomness
-from tfadv.engine.constraints import Ball, LinfBall
-from tfadv.engine.tensors import axis_size, choose, expand_like
-from tfadv.engine.updates import Now, Update
+from tfadv.core import randomness
+from tfadv.threats.allowed import AllowedSet
+from tfadv.core.tensors import axis_size, choose, expand_like
+from tfadv.engine.updates import Step, Update
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # The shares of the run at which the window halves.
 
@@ -18,11 +18,11 @@ class _Kept(NamedTuple):
     score: tf.Tensor
 
 
-def stripes(ball: Ball, keys: tf.Tensor) -> tf.Tensor:
+def stripes(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
     """Vertical stripes on images, and random signs on other inputs."""
-    shape = tf.shape(ball.centre)[1:]
-    shape = tf.concat([[1], shape[1:]], 0) if ball.centre.shape.rank > 3 else shape
-    return ball.towards(tf.zeros_like(ball.centre) + tf.sign(randomness.uniform(keys, 0, shape) - 0.5))
+    shape = tf.shape(allowed.clean)[1:]
+    shape = tf.concat([[1], shape[1:]], 0) if allowed.clean.shape.rank > 3 else shape
+    return allowed.towards(tf.zeros_like(allowed.clean) + tf.sign(randomness.uniform(keys, 0, shape) - 0.5))
 
 
 def square(first_share: float) -> Update:
@@ -31,32 +31,26 @@ def square(first_share: float) -> Update:
     def init(x: tf.Tensor) -> _Kept:
         return _Kept(x, tf.fill(tf.shape(x)[:1], -float("inf")))
 
-    def apply(_: tf.Tensor, kept: _Kept, now: Now) -> tuple[tf.Tensor, _Kept]:
-        kept = choose(now.score >= kept.score, _Kept(now.x, now.score), kept)  # Ties let it wander across a plateau.
-        share = first_share / 2 ** tf.reduce_sum(tf.cast(now.progress > _HALVINGS, tf.float32))
-        pattern = _window(now, share)
-        if isinstance(now.ball, LinfBall):
-            change, reach = kept.x - now.ball.centre, expand_like(now.ball.radius, pattern)
-            # Do not spend a query on signs that the window has already.
-            pattern = choose(LinfBall.norm(tf.nn.relu(-pattern * change)) > 0, pattern, -pattern)
-            proposal = tf.where(pattern != 0, now.ball.centre + reach * pattern, kept.x)
-        else:
-            proposal = kept.x + expand_like(now.ball.radius * share**0.25, pattern) * now.ball.steepest(pattern)
-        return proposal - now.x, kept
+    def apply(_: tf.Tensor, kept: _Kept, step: Step) -> tuple[tf.Tensor, _Kept]:
+        kept = choose(step.score >= kept.score, _Kept(step.x, step.score), kept)  # Ties let it wander across a plateau.
+        share = first_share / 2 ** tf.reduce_sum(tf.cast(step.progress > _HALVINGS, tf.float32))
+        allowed = step.allowed
+        change = allowed.threat.redraw(kept.x - allowed.clean, _window(step, share), share, allowed.epsilon)
+        return allowed.clean + change - step.x, kept
 
     return Update(init, apply, finish=lambda x, kept: kept.x)
 
 
-def _window(now: Now, share: tf.Tensor) -> tf.Tensor:
+def _window(step: Step, share: tf.Tensor) -> tf.Tensor:
     """One random sign for each channel inside a random window, and 0 outside."""
-    rank = now.x.shape.rank
-    axes, channels = (rank - 2, axis_size(now.x, -1)) if rank > 3 else (rank - 1, 1)
-    draws = randomness.few(now.keys, now.step, axes + channels)
+    rank = step.x.shape.rank
+    axes, channels = (rank - 2, axis_size(step.x, -1)) if rank > 3 else (rank - 1, 1)
+    draws = randomness.few(step.keys, step.number, axes + channels)
     pattern = tf.where(draws[:, axes:] < 0.5, -1.0, 1.0)[(slice(None), *[None] * (rank - 2))]
     for axis in range(1, axes + 1):
-        length = tf.cast(tf.shape(now.x)[axis], tf.float32)
+        length = tf.cast(tf.shape(step.x)[axis], tf.float32)
         side = tf.clip_by_value(tf.round(length * share ** (1 / axes)), 1, length)
         offsets = tf.range(length) - tf.floor(draws[:, axis - 1, None] * (length - side + 1))
         inside = tf.cast((offsets >= 0) & (offsets < side), tf.float32)
-        pattern *= expand_like(inside[(slice(None), *[None] * (axis - 1))], now.x)
+        pattern *= expand_like(inside[(slice(None), *[None] * (axis - 1))], step.x)
     return pattern

@@ -5,58 +5,58 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine.constraints import Ball
-from tfadv.engine.tensors import divide_by, example_axes, expand_like
+from tfadv.threats.allowed import AllowedSet
+from tfadv.core.tensors import divide_by, example_axes, expand_like
 
 
-class Now(NamedTuple):
-    """Where a search stands: the iterate, what constrains it, the step's number, and the iterate's score."""
+class Step(NamedTuple):
+    """One step of a search: the iterate, what constrains it, the step's number among all, and the iterate's score."""
 
     x: tf.Tensor
-    ball: Ball
+    allowed: AllowedSet
     keys: tf.Tensor
-    step: tf.Tensor
+    number: tf.Tensor
     steps: tf.Tensor
     score: tf.Tensor = None
 
     @property
     def progress(self) -> tf.Tensor:
         """Runs from 0 on the first step to 1 on the last."""
-        return tf.cast(self.step / tf.maximum(self.steps - 1, 1), tf.float32)
+        return tf.cast(self.number / tf.maximum(self.steps - 1, 1), tf.float32)
 
 
 class Update(NamedTuple):
-    """`init(x)` gives the first state, and `apply(direction, state, now)` gives `(direction, state)`.
+    """`init(x)` gives the first state, and `apply(direction, state, step)` gives `(direction, state)`.
 
     `finish(x, state)` gives the point to end on. Every tensor of a state has one row for each example.
     """
 
     init: Callable[[tf.Tensor], Any]
-    apply: Callable[[tf.Tensor, Any, Now], tuple[tf.Tensor, Any]]
+    apply: Callable[[tf.Tensor, Any, Step], tuple[tf.Tensor, Any]]
     finish: Callable[[tf.Tensor, Any], tf.Tensor] = lambda x, state: x
 
 
 def chain(*updates: Update) -> Update:
     """Applies `updates` in order. MI-FGSM's rule is `chain(momentum(1), steepest(), fixed_step(size))`."""
 
-    def apply(direction: tf.Tensor, states: Any, now: Now) -> tuple[tf.Tensor, Any]:
+    def apply(direction: tf.Tensor, states: Any, step: Step) -> tuple[tf.Tensor, Any]:
         new_states = []
         for update, state in zip(updates, states, strict=True):
-            direction, state = update.apply(direction, state, now)
+            direction, state = update.apply(direction, state, step)
             new_states.append(state)
         return direction, tuple(new_states)
 
     return Update(lambda x: tuple(update.init(x) for update in updates), apply)
 
 
-def _stateless(function: Callable[[tf.Tensor, Now], tf.Tensor]) -> Update:
-    return Update(lambda x: (), lambda direction, state, now: (function(direction, now), state))
+def _stateless(function: Callable[[tf.Tensor, Step], tf.Tensor]) -> Update:
+    return Update(lambda x: (), lambda direction, state, step: (function(direction, step), state))
 
 
 def momentum(decay: float) -> Update:
     """`m = decay * m + g / sum(|g|)`, equation 3 of the NRDM paper. A decay of 0 keeps no state."""
 
-    def apply(gradient: tf.Tensor, past: tf.Tensor, now: Now) -> tuple[tf.Tensor, tf.Tensor]:
+    def apply(gradient: tf.Tensor, past: tf.Tensor, step: Step) -> tuple[tf.Tensor, tf.Tensor]:
         total = decay * past + divide_by(gradient, tf.reduce_sum(tf.abs(gradient), example_axes(gradient)))
         return total, total
 
@@ -66,26 +66,26 @@ def momentum(decay: float) -> Update:
 def desaturate(amount: float) -> Update:
     """Moves the direction this share of the way to its mean over the colour channels."""
 
-    def apply(direction: tf.Tensor, now: Now) -> tf.Tensor:
+    def apply(direction: tf.Tensor, step: Step) -> tf.Tensor:
         return (1 - amount) * direction + amount * tf.reduce_mean(direction, -1, keepdims=True)
 
     return _stateless(apply) if amount else chain()
 
 
 def steepest() -> Update:
-    """The sign of the direction in an L-inf ball, and the direction over its length in an L2 ball."""
-    return _stateless(lambda direction, now: now.ball.steepest(direction))
+    """The threat's best step of size 1: the sign in an L-inf ball, and the direction over its length in an L2 ball."""
+    return _stateless(lambda direction, step: step.allowed.threat.steepest(direction))
 
 
 def fixed_step(size: float) -> Update:
     """Scales by `size`, in the input's units."""
-    return _stateless(lambda direction, now: size * direction)
+    return _stateless(lambda direction, step: size * direction)
 
 
 def relative_step(first: float, last: float) -> Update:
     """Scales by a share of each example's epsilon that moves in a line from `first` to `last`."""
 
-    def apply(direction: tf.Tensor, now: Now) -> tf.Tensor:
-        return direction * expand_like(now.ball.radius * (first + (last - first) * now.progress), direction)
+    def apply(direction: tf.Tensor, step: Step) -> tf.Tensor:
+        return direction * expand_like(step.allowed.epsilon * (first + (last - first) * step.progress), direction)
 
     return _stateless(apply)

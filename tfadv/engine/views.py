@@ -5,8 +5,9 @@ import math
 
 import tensorflow as tf
 
-from tfadv.engine import device, randomness
-from tfadv.engine.tensors import axis_size
+from tfadv.core import randomness
+from tfadv.engine import hardware
+from tfadv.core.tensors import axis_size
 
 
 class View:
@@ -88,7 +89,7 @@ class Diverse(View):
 
 def resize(images: tf.Tensor, height: tf.Tensor | int, width: tf.Tensor | int) -> tf.Tensor:
     """Antialiased bilinear resizing."""
-    if not device.current().resize_by_matmul:
+    if not hardware.current().resize_by_matmul:
         return tf.image.resize(images, tf.stack([height, width]), antialias=True)
     sizes = zip(tf.unstack(tf.shape(images)[1:3]), (height, width), strict=True)
     return _resample(images, *(_resampling(old, new, tf.cast(old / new, tf.float32))[None] for old, new in sizes))

@@ -1,4 +1,1 @@
-import lazy_loader
-
-# `tfadv.defenses` and `tfadv.perceptibility` find their modules here.
-__getattr__ = lazy_loader.attach(__name__, ["defenses", "perceptibility"])[0]
+"""`tfadv.evaluate`. Start with `evaluate.py`, which calls the other files in the order in which an evaluation happens."""

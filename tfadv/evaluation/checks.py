@@ -1,136 +1,250 @@
-"""Checks for false robustness, and the attacks to fall back on when one fails.
+"""Checks for false robustness, and what happens when one fails.
+
+Each check is a function that returns whether it found its sign, or `None` if it does not apply to this window.
 
 Reference: Athalye, Carlini and Wagner, "Obfuscated Gradients Give a False Sense of Security".
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from tfadv.evaluation.judge import Scores
-from tfadv.evaluation.runs import Run
-from tfadv.evaluation.trial import Trial
+from tfadv.evaluation.findings import Findings
+from tfadv.evaluation.plan import Fallbacks
+from tfadv.evaluation.scoring import Scores
+from tfadv.threats import ranges
 
-# Each check's name, what it asks, and what a failure means.
-CHECKS = {
-    "gradients": ("Gradients reach the input", "Gradients are missing, zero or NaN"),
-    "determinism": ("The model answers the same twice", "The model's outputs are random"),
-    "reach": ("The attack's steps can use the whole budget", "The attack's steps add up to less than the budget"),
-    "cuts": ("Passing gradients through rounding gains nothing", "A part of the model hides its gradient"),
-    "huge_budget": ("An unlimited budget breaks the model", "The attack fails even with an unlimited budget"),
-    "noise": ("The attack beats random noise", "Random noise beats the gradient attack"),
-    "search": ("A gradient-free search adds little", "A gradient-free search improves on the gradient attack"),
-    "transfer": ("The attack beats transfer attacks", "A transfer attack beats the gradient attack"),
-    "fallback": ("The fallback attacks get a signal", "The fallback attacks get no signal from the model either"),
-}
-
-_BEATEN = 0.25  # The share of a sample on which another method must do better to fail a check.
-_BROKEN = 0.1  # Or the share that it must break.
-_CLEARLY_MORE = 0.25  # An honest attack on another loss can fall somewhat short of the best margin.
-_CLEAR_LEAD = 4  # With less than this many times the effect of noise, an attack is in doubt.
+_BEATEN = 0.25  # Another method beats the gradient attacks if it does better on more than this share of a sample,
+_BROKEN = 0.1  # or if it breaks this share of it.
+_BROKEN_AFTER_FALLBACK = 0.02  # The adaptive attack must leave the search less than this share to break.
+_CLEARLY_MORE = 0.25  # A sound attack on another loss can fall this far short of the best margin.
+_CLEAR_LEAD = 4  # A sound attack moves the margin at least this many times as far as noise does.
+_FEW = 0.05  # This share of a window may lack a signal, as examples in a saturated corner do.
 _HUGE_STEPS, _SEARCH_STEPS = 20, 200
 
 
-def examine(trial: Trial, direct: Scores, transferred: Scores | None) -> None:
-    """Runs the checks, and the fallback attacks if one of them calls for that.
+def answers_depend_on_luck(findings: Findings) -> bool:
+    """Some models are random only away from clean inputs, so the attacked survivors are asked about too."""
+    if not findings.is_random and len(findings.survivors):
+        findings.ask_again(findings.worst.take(findings.survivors[:32]))
+    return findings.is_random
 
-    `direct` is the worst that attacks on the model itself have found, and `transferred` the worst of the others.
+
+def answers_depend_on_batch(findings: Findings) -> bool:
+    return findings.depends_on_batch
+
+
+def gradients_are_missing(findings: Findings) -> bool:
+    return bool(findings.without_gradient[False][findings.survivors].any())
+
+
+def transfer_is_stronger(findings: Findings) -> bool | None:
+    if "transfer" not in findings.worst_by:
+        return None
+    rows = np.flatnonzero(findings.clean.survives)
+    return _beats(findings, findings.worst_by["transfer"].take(rows), findings.worst_by["gradients"], by_margin=False)
+
+
+def steps_fall_short(findings: Findings) -> bool | None:
+    """No gradient attack can get from the input to the edge of the budget."""
+    plan = findings.plan
+    if plan.has_default_set or not len(findings.survivors):
+        return None
+    attacks: list[Any] = [attack for attack in findings.model.attacks if attack.access == "gradients"]
+    return all(attack.layer.reach() * plan.budget(attack) < 0.99 * plan.epsilon for attack in attacks)
+
+
+def a_cut_hides_gradients(findings: Findings) -> bool | None:
+    if not (findings.model.scorer.has_cut and len(findings.survivors)):
+        return None
+    before = findings.worst_by["gradients"]
+    return _beats(findings, findings.attack(_fallbacks(findings).adaptive, findings.survivors), before)
+
+
+def unlimited_budget_fails(findings: Findings) -> bool | None:
+    """The attacked input may have too little say to break the model, so a random search must show that it can."""
+    if not len(rows := _sample(findings, fewest=2, most=4)):
+        return None
+    attack = next(attack for attack in findings.model.attacks if attack.access == "gradients")
+    attacked = findings.try_attack(attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
+    if not np.mean(left := ~_is_ruined(findings, attacked)) > 0.5:
+        return False
+    if np.all(attacked.margin <= findings.clean.margin[rows]):
+        return True
+    square, rows = _fallbacks(findings).square, rows[left]
+    searched = findings.try_attack(square, rows, _unlimited(findings, square.threat, rows), _SEARCH_STEPS)
+    return _beats(findings, searched, findings.clean.replacing(attacked))
+
+
+def noise_is_stronger(findings: Findings) -> bool | None:
+    if not len(rows := _sample(findings, fewest=4, most=32)):
+        return None
+    return _beats(findings, _try_noise(findings, rows), findings.worst_by["gradients"])
+
+
+def search_is_stronger(findings: Findings) -> bool | None:
+    """A short search on a sample raises the suspicion. A sample can mislead, so the whole window then decides."""
+    rows, plan, before = _sample(findings, fewest=4, most=32), findings.plan, findings.worst_by["gradients"]
+    if not len(rows) or not (plan.has_default_set or _is_doubtful(findings, rows)):
+        return None
+    square = _fallbacks(findings).square
+    findings.keep(searched := findings.try_attack(square, rows, plan.epsilon, _SEARCH_STEPS), square, plan.epsilon)
+    if not _beats(findings, searched, before):
+        return False
+    _fall_back(findings, findings.survivors)
+    return _beats(findings, findings.worst.take(before.survives), before, by_margin=False)
+
+
+def fallbacks_get_no_signal(findings: Findings) -> bool:
+    rows = _unexplained(findings)
+    margin = findings.worst.margin[rows]
+    flat = (margin == findings.clean.margin[rows]) | ~np.isfinite(margin)
+    return bool(flat.sum() > _FEW * len(findings.window))
+
+
+def adaptive_gradients_fail(findings: Findings) -> bool:
+    """The figure then rests on a random search alone, which is weak on large inputs."""
+    if findings.without_gradient[True][_unexplained(findings)].sum() > _FEW * len(findings.window):
+        return True
+    by_gradients = findings.worst_by["gradients"]
+    searched = findings.worst.take(by_gradients.survives)
+    return _beats(findings, searched, by_gradients, by_margin=False, broken=_BROKEN_AFTER_FALLBACK)
+
+
+def _all_survivors(findings: Findings) -> np.ndarray:
+    return findings.survivors
+
+
+def _survivors_without_gradient(findings: Findings) -> np.ndarray:
+    """If most survivors lack a gradient, the gradients of the others are not trusted either."""
+    lacking = findings.without_gradient[False][findings.survivors]
+    return findings.survivors if lacking.mean() > 0.5 else findings.survivors[lacking]
+
+
+class Check(NamedTuple):
+    """A check, and what a report says if it passes and if it fails.
+
+    Attributes:
+        can_be_resolved: whether the fallback attacks can make up for a failure.
+        suspects: the rows that get those attacks after a failure.
     """
-    plan, suspicious = trial.plan, None
-    stuck = trial.stuck & trial.headline.open
-    failures = [_note(trial, "determinism", trial.random)]
-    _note(trial, "gradients", stuck.any())
-    failures.append(stuck.sum() > trial.headline.open.sum() / 2)
-    if transferred is not None:
-        failures.append(_note(trial, "transfer", _beats(transferred, direct, trial, trial.clean.open, smooth=False)))
-    if not plan.cascade and trial.headline.open.any() and not any(failures):
-        failures.append(_note(trial, "reach", _falls_short(trial)))
-    cut = trial.subject.judge.has_cut
-    if cut and trial.subject.adaptive and trial.headline.open.any() and not any(failures):
-        rows = np.flatnonzero(trial.headline.open)
-        failures.append(
-            _note(trial, "cuts", _beats(trial.attack(trial.subject.adaptive, rows), direct.take(rows), trial))
-        )
-    if len(standing := _standing(trial)) and plan.epsilon and not any(failures):
-        run = next(run for run in trial.subject.runs if run.access == "gradients")
-        failures.append(_note(trial, "huge_budget", _resists(trial, run, _sample(trial, standing, 2, 4))))
 
-        rows = _sample(trial, standing, 4, 32)
-        noisy = trial.attempt(plan.noise, rows, plan.epsilon).scores
-        clean, attacked = trial.clean.take(rows), direct.take(rows)
-        trial.offer(noisy, "noise", plan.epsilon)
-        failures.append(_note(trial, "noise", _beats(noisy, attacked, trial)))
-        effects = np.abs(noisy.pressure - clean.pressure)
-        lead = min(_CLEAR_LEAD, clean.x[0].size ** 0.5 / 3)  # At best it is about the root of the input's size.
-        doubtful = np.median(attacked.pressure - clean.pressure - lead * effects) <= 0
-        if (plan.cascade or doubtful or cut or stuck.any()) and trial.subject.square and not any(failures):
-            searched = trial.attempt(trial.subject.square, rows, plan.epsilon, _SEARCH_STEPS).scores
-            trial.offer(searched, trial.subject.square.name, plan.epsilon)
-            suspicious = _beats(searched, attacked, trial)
-    rows = np.flatnonzero(trial.headline.open if suspicious or any(failures) else stuck)
-    if len(rows):
-        _fall_back(trial, rows)
-    if suspicious is not None:  # A small sample can mislead, so the whole window decides.
-        _note(trial, "search", suspicious and _beats(trial.headline, direct, trial, direct.open, smooth=False))
+    name: str
+    fails: Callable[[Findings], bool | None]
+    passed: str
+    failed: str
+    can_be_resolved: bool = True
+    suspects: Callable[[Findings], np.ndarray] = _all_survivors
 
 
-def _fall_back(trial: Trial, rows: np.ndarray) -> None:
-    """Attacks those rows in ways that masked gradients do not stop."""
-    subject: Any = trial.subject
-    for run in (subject.adaptive, subject.averaging if trial.random else subject.square):  # Luck would steer a search.
-        if run not in trial.tried:
-            trial.attack(run, rows[trial.headline.open[rows]])
-    standing = np.intersect1d(rows, _standing(trial))
-    pressure = trial.headline.pressure[standing]
-    flat = (pressure == trial.clean.pressure[standing]) | ~np.isfinite(pressure)
-    _note(trial, "fallback", trial.plan.epsilon > 0 and flat.sum() > len(trial.window) / 20)
+CHECKS = (
+    Check("determinism", answers_depend_on_luck, "The model answers the same twice", "The model's outputs are random", False),
+    Check("batch", answers_depend_on_batch, "An answer does not depend on the rest of its batch", "The model's answers depend on the rest of the batch, as with BatchNorm in training mode", False),
+    Check("gradients", gradients_are_missing, "Gradients reach the input", "Gradients are missing, zero or NaN", suspects=_survivors_without_gradient),
+    Check("transfer", transfer_is_stronger, "The attack beats transfer attacks", "A transfer attack beats the gradient attack"),
+    Check("reach", steps_fall_short, "The attack's steps can use the whole budget", "The attack's steps add up to less than the budget"),
+    Check("cuts", a_cut_hides_gradients, "Passing gradients through rounding gains nothing", "A part of the model hides its gradient"),
+    Check("huge_budget", unlimited_budget_fails, "With an unlimited budget, the attack does what can be done", "The attack fails even with an unlimited budget"),
+    Check("noise", noise_is_stronger, "The attack beats random noise", "Random noise beats the gradient attack"),
+    Check("search", search_is_stronger, "A gradient-free search adds little", "A gradient-free search improves on the gradient attack"),
+)
+CHECKS_AFTER_FALLBACK = (
+    Check("fallback", fallbacks_get_no_signal, "The fallback attacks get a signal", "The fallback attacks get no signal from the model either", False),
+    Check("adaptive", adaptive_gradients_fail, "The fallback attacks' gradients are sound", "The fallback attacks get no sound gradient either", False),
+)
 
 
-def _note(trial: Trial, check: str, failed: Any) -> bool:
-    trial.count("check", check, "failed", bool(failed))
+def run_checks(findings: Findings) -> None:
+    """Runs the checks in turn. A failure brings on the fallback attacks, and ends the list if all survivors get them."""
+    if findings.model.fallbacks is None:
+        return
+    needed_fallbacks = False
+    for check in CHECKS:
+        if _note(findings, check):
+            needed_fallbacks, suspects = True, check.suspects(findings)
+            covers_all = len(suspects) == len(findings.survivors)
+            _fall_back(findings, suspects)
+            if covers_all:
+                break
+    for check in CHECKS_AFTER_FALLBACK if needed_fallbacks else ():
+        _note(findings, check)
+
+
+def _note(findings: Findings, check: Check) -> bool:
+    if (failed := check.fails(findings)) is not None:
+        findings.count("check", check.name, "failed", failed)
     return bool(failed)
 
 
-def _halved(trial: Trial, scores: Scores) -> np.ndarray:
-    """Whether each example has lost half its metric or, for an error rate, gained half."""
-    clean = trial.clean.damage[scores.rows]
-    return ~scores.open | (scores.damage >= (clean / 2 if trial.plan.task.higher_is_better else clean + 0.5))
+def _fallbacks(findings: Findings) -> Fallbacks:
+    assert findings.model.fallbacks
+    return findings.model.fallbacks
 
 
-def _standing(trial: Trial) -> np.ndarray:
-    """The rows whose robustness needs explaining."""
-    return np.flatnonzero(~_halved(trial, trial.headline))
+def _fall_back(findings: Findings, rows: np.ndarray) -> None:
+    adaptive, averaging, square = _fallbacks(findings)
+    # Square needs repeatable scores, so a random model gets averaged gradients.
+    for attack in (adaptive, averaging if findings.is_random else square):
+        if len(left := rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]):
+            findings.attack(attack, left)
 
 
-def _sample(trial: Trial, rows: np.ndarray, fewest: int, most: int) -> np.ndarray:
-    """Some of the rows, evenly spread, and few enough to cost little beside the attacks."""
-    size = min(len(rows), most, max(len(trial.window) // 16, fewest))
-    return rows[np.arange(size) * len(rows) // size]
+def _is_ruined(findings: Findings, scores: Scores) -> np.ndarray:
+    """Whether each example has gone half of the way from its clean metric to a total failure."""
+    failure = findings.plan.task.total_failure
+    if failure is None:
+        return ~scores.survives
+    halfway = (findings.metric(findings.clean.damage[scores.rows]) + failure) / 2
+    return ~scores.survives | (scores.damage >= findings.metric(halfway))
 
 
-def _falls_short(trial: Trial) -> bool:
-    """Whether no gradient attack can get from the input to the edge of the budget."""
-    plan = trial.plan
-    attacks: list[Any] = [run.attack for run in trial.subject.runs if run.access == "gradients"]
-    return all(
-        attack._reach() * attack.epsilon < 0.99 * (plan.epsilon if attack.norm == plan.norm else attack.epsilon)
-        for attack in attacks
-    )
+def _unexplained(findings: Findings) -> np.ndarray:
+    """The rows that may change and are not ruined. Their robustness is what the checks test."""
+    can_change = [example.region is None or example.region.any() for example in findings.window.examples]
+    return np.flatnonzero(~_is_ruined(findings, findings.worst) & can_change & (findings.plan.epsilon > 0))
 
 
-def _resists(trial: Trial, run: Run, rows: np.ndarray) -> bool:
-    attack = run.attack
-    size = max(trial.window.inputs[row].size for row in rows)
-    scores = trial.attempt(run, rows, attack._span * (1 if attack.norm == "inf" else size**0.5), _HUGE_STEPS).scores
-    return bool(np.mean(~_halved(trial, scores)) > 0.5)
+def _sample(findings: Findings, *, fewest: int, most: int) -> np.ndarray:
+    """Some of those rows, evenly spread, and few enough to cost little beside the attacks."""
+    rows = _unexplained(findings)
+    size = min(len(rows), most, max(len(findings.window) // 16, fewest))
+    return rows[np.arange(size) * len(rows) // max(size, 1)]
 
 
-def _beats(rival: Scores, attacked: Scores, trial: Trial, among: Any = np.s_[:], smooth: bool = True) -> bool:
-    rival, attacked = rival.take(among), attacked.take(among)
+def _unlimited(findings: Findings, threat: Any, rows: np.ndarray) -> float:
+    """The budget at which every value can cross its whole range, or 100 times epsilon if that range has no end."""
+    width = ranges.width(findings.plan.value_range)
+    if np.isinf(width):
+        return 100 * threat.epsilon
+    return max(threat.epsilon, *(float(threat.size(tf.fill((1, *findings.window.inputs[row].shape), width))[0]) for row in rows))
+
+
+def _try_noise(findings: Findings, rows: np.ndarray) -> Scores:
+    plan = findings.plan
+    findings.keep(noisy := findings.try_attack(plan.noise, rows, plan.epsilon), plan.noise, plan.epsilon)
+    return noisy
+
+
+def _is_doubtful(findings: Findings, rows: np.ndarray) -> bool:
+    """Whether the model has a cut, or the gradient attacks do little more than noise does."""
+    if findings.model.scorer.has_cut or findings.without_gradient[False].any():
+        return True
+    clean, attacked = findings.clean.margin[rows], findings.worst_by["gradients"].margin[rows]
+    # A gradient can lead noise by about the root of the input's size, so less is asked of it on small inputs.
+    lead = min(_CLEAR_LEAD, findings.window.inputs[rows[0]].size ** 0.5 / 3)
+    return bool(np.median(attacked - clean - lead * np.abs(_try_noise(findings, rows).margin - clean)) <= 0)
+
+
+def _beats(findings: Findings, rival: Scores, attacked: Scores, *, by_margin: bool = True, broken: float = _BROKEN) -> bool:
+    """Whether `rival` does clearly more than `attacked` on its rows. The latter covers the whole window."""
     if not len(rival.rows):
         return False
-    clean = trial.clean.take(rival.rows)
-    more_damage = rival.damage - attacked.damage > 0.05 * np.abs(attacked.damage - clean.damage) + 0.01
-    more_pressure = rival.pressure - attacked.pressure > _CLEARLY_MORE * np.abs(attacked.pressure - clean.pressure)
-    beaten = more_damage | (smooth & more_pressure & (rival.damage >= attacked.damage))
-    return bool(beaten.mean() > _BEATEN or (more_damage & ~rival.open).mean() >= _BROKEN)
+    attacked, clean = attacked.take(rival.rows), findings.clean.take(rival.rows)
+    # A metric that is a fraction must move by a point. An error in its own units has no such scale.
+    least = 0 if findings.plan.task.total_failure is None else 0.01
+    more_damage = rival.damage - attacked.damage > 0.05 * np.abs(attacked.damage - clean.damage) + least
+    more_margin = rival.margin - attacked.margin > _CLEARLY_MORE * np.abs(attacked.margin - clean.margin)
+    beaten = more_damage | (by_margin & more_margin & (rival.damage >= attacked.damage))
+    return bool(beaten.mean() > _BEATEN or (more_damage & ~rival.survives).mean() >= broken)

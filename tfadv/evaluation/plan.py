@@ -1,259 +1,191 @@
-"""What an evaluation will do: its budget, its attacks, and the models that it scores."""
+"""What an evaluation will do: its threat, the models that it scores, and the attacks that each of them gets."""
 
-import contextlib
 import dataclasses
-import math
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-import tfadv
-from tfadv.attacks import arguments, catalogue, description
-from tfadv.attacks.apgd import APGD, Square
-from tfadv.attacks.base import Attack, Unlabelled
-from tfadv.attacks.houdini import Houdini
-from tfadv.attacks.noise import Noise
-from tfadv.attacks.pgd import PGD
-from tfadv.attacks.white_box import WhiteBox
-from tfadv.evaluation.examples import Window
-from tfadv.evaluation.judge import Judge
-from tfadv.evaluation.runs import Run
-from tfadv.features.custom import is_built_in
-from tfadv.objectives.margins import picks_one_class
+from tfadv.attacks.base import Attack
+from tfadv.attacks.white_box import Mode, WhiteBox
+from tfadv.core.tensors import largest
+from tfadv.engine.gradients import NoGradientError
+from tfadv.engine.loop import Outcome
+from tfadv.evaluation.scoring import Scorer
+from tfadv.evaluation.windows import Stack, Window
 from tfadv.tasks import Task
+from tfadv.threats import Threat
 from tfadv.victims.victim import Victim
 
-_CURVE = (1 / 8, 1 / 4, 1 / 2)  # Shares of epsilon.
+_SAMPLES = 10  # An adaptive attack on a random model averages this many gradients on each step.
+
+
+class Found(NamedTuple):
+    """Adversarial inputs by row, the rows whose gradient was missing or partly NaN, and the number of model calls."""
+
+    inputs: dict[int, np.ndarray]
+    without_gradient: list[int]
+    calls: int
+
+
+@dataclasses.dataclass(eq=False)
+class PlannedAttack:
+    """An attack layer, and how it is used on the rows of a window.
+
+    Attributes:
+        threat: the layer's, with the epsilon that the data's dtype can use.
+        victim: the model to attack. It is `None` for a transfer attack, which was built on another model or on none.
+        stop_early: drop broken examples, where the attack and the task allow it.
+        follows_others: it gets only the survivors of the attacks before it, so its figure includes theirs.
+        is_shared: defences and other models are scored on its results too.
+        adaptive: pass gradients straight through cuts, and average them over a random model.
+        warm_start: go on from each example's worst version so far.
+    """
+
+    name: str
+    layer: Attack
+    threat: Threat
+    victim: Victim | None
+    batch_size: int
+    metrics: Sequence[str] = ()
+    stop_early: bool = False
+    follows_others: bool = False
+    is_shared: bool = False
+    adaptive: bool = False
+    warm_start: bool = False
+
+    def __post_init__(self) -> None:
+        self._copy = functools.cache(self._make_copy)
+        self._is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
+
+    @property
+    def access(self) -> Literal["gradients", "scores", "transfer"]:
+        """What the attack gets from the model."""
+        if self.victim is None or not isinstance(self.layer, WhiteBox):
+            return "transfer"
+        return "gradients" if self.layer.uses_gradients else "scores"
+
+    def run(self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, worst: Any) -> Found:
+        """Attacks those rows. `worst` has each row's worst version so far."""
+        inputs, without_gradient, calls = {}, [], 0
+        # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
+        stacks = window.stacks(rows, None if self._stops_early(is_random) else self.batch_size)
+        try:
+            for stack in () if self._is_cut else stacks:
+                start = np.stack(worst[stack.rows]) if self.warm_start else None
+                outcome = self._run_stack(stack, epsilon, steps, is_random, start)
+                inputs.update(zip(stack.rows, outcome.x.numpy(), strict=True))
+                without_gradient += stack.rows[(outcome.no_gradient | outcome.nan_gradient).numpy()].tolist()
+                calls += int(outcome.calls.numpy().sum()) if self.victim else 0
+        except NoGradientError:
+            if self.victim is None:
+                raise
+            self._is_cut = not self._overrides_call  # Tracing it again would fail in the same way.
+            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
+        if self._is_cut:
+            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
+        return Found(inputs, without_gradient if self.victim else [], calls)
+
+    @property
+    def _overrides_call(self) -> bool:
+        return type(self.layer).call is not Attack.call or type(self.layer).__call__ is not Attack.__call__
+
+    def _stops_early(self, is_random: bool) -> bool:
+        return self.stop_early and not is_random and not self._overrides_call
+
+    def _make_copy(self, is_random: bool, *settings: Any) -> Attack:
+        """The layer, pointed at the victim. If `settings` are given, they are its epsilon and steps."""
+        layer = self.layer
+        if self.victim and isinstance(layer, WhiteBox):
+            early = Mode(self.batch_size, self.metrics) if self._stops_early(is_random) else Mode()
+            samples = _SAMPLES if self.adaptive and is_random else 1
+            layer = layer.against(self.victim, early._replace(straight_through=self.adaptive, samples=samples))
+        if settings:
+            layer = layer.copy()
+            layer.epsilon, layer.steps = settings
+        return layer
+
+    def _run_stack(self, stack: Stack, epsilon: float, steps: int | None, is_random: bool, start: Any) -> Outcome:
+        name = self.layer.victim and self.layer.victim.input
+        keywords: dict[str, Any] = {} if stack.region is None else {"region": stack.region}
+        if not self._overrides_call:
+            keywords |= {"others": stack.others if name else None, "start": start}
+            outcome = self._copy(is_random).run(stack.x, stack.labels, epsilon=epsilon, steps=steps, **keywords)
+            return outcome if self.victim else outcome._replace(x=outcome.checked())
+
+        # A subclass with its own `call` is called as its author would call it, and its result is checked.
+        layer = self._copy(is_random, epsilon, steps or self.layer.steps)
+        x = layer({**stack.others, name: stack.x} if name else stack.x, stack.labels, **keywords)
+        outcome = Outcome.of(tf.convert_to_tensor(x[name] if name else x))
+        allowed = layer.allowed(layer.read_batch(tf.constant(stack.x), **keywords))
+        attacked = tf.cast(outcome.x, tf.float32)
+        if not tf.reduce_all(largest(allowed.project(attacked) - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)):
+            raise ValueError(f"The attack {self.name} returns inputs outside its budget, value range or region.")
+        return outcome._replace(calls=outcome.calls + layer.steps)
+
+
+class Fallbacks(NamedTuple):
+    """The attacks that hidden gradients do not stop. A random model gets `averaging` in place of `square`."""
+
+    adaptive: PlannedAttack
+    averaging: PlannedAttack
+    square: PlannedAttack
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
-    """A model as it is scored: bare, behind a defence, or one that only receives what was made for the first.
+class ScoredModel:
+    """The evaluated model, the same behind a defence, or another one that is scored on the same adversarial inputs.
 
-    Attributes:
-        role: `"model"`, `"defense"` or `"victim"`.
-        adaptive, averaging, square: the attacks to fall back on; `None` if no attack holds this model.
+    `fallbacks` is `None` if no attack uses this model's gradients.
     """
 
-    role: str
+    role: Literal["model", "defense", "other"]
     name: str
-    judge: Judge
-    runs: Sequence[Run] = ()
-    adaptive: Run | None = None
-    averaging: Run | None = None
-    square: Run | None = None
+    scorer: Scorer
+    attacks: Sequence[PlannedAttack] = ()
+    fallbacks: Fallbacks | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Holds nothing that changes from one window to the next.
+    """All that is the same for every window.
 
     Attributes:
-        cascade: each attack gets only what the ones before it have left, as in the default set.
-        budgets: the points of the curve, from small to large. The last is the headline's epsilon.
-        curve: the budgets at which attacks are run for the curve's sake.
+        asked_metrics: those that the user named. An example survives until all of them are at their worst.
+        models: the evaluated one comes first.
+        budgets: the points of the curve, from small to large. The last is the threat's epsilon.
+        curve: the budgets at which attacks run for the curve's sake.
         curve_steps: run only the first attack there, with this many steps. `None` runs all in full.
     """
 
     task: Task
-    metrics: Sequence[str]
+    asked_metrics: Sequence[str]
+    threat: Threat
     value_range: tuple[Any, Any]
-    norm: str
-    cascade: bool
+    models: Sequence[ScoredModel]
+    noise: PlannedAttack
+    has_default_set: bool
     budgets: Sequence[float]
     curve: Sequence[float]
     curve_steps: int | None
-    subjects: Sequence[Subject]
-    noise: Run
 
     @property
     def epsilon(self) -> float:
-        return self.budgets[-1]
+        return self.threat.epsilon
 
-    def is_audio(self, x: np.ndarray) -> bool:
-        """Whether this example is a waveform that a sound file can hold."""
+    def budget(self, attack: PlannedAttack) -> float:
+        """The smallest point of the curve for which this attack's results count."""
+        return attack.threat.epsilon if attack.threat.name == self.threat.name else self.epsilon
+
+    def is_waveform(self, x: np.ndarray) -> bool:
+        """Whether a sound file can hold this example."""
         return self.task.grid(x.ndim + 1, self.value_range) is not None
 
-    def budget(self, run: Run) -> float:
-        """The smallest point of the curve for which this attack's results count."""
-        return run.attack.epsilon if run.attack.norm == self.norm else self.epsilon
 
-    def follows_others(self, run: Run, subject: Subject) -> bool:
-        """Whether the attack's figure is what is left after it and all before it."""
-        return run not in subject.runs or (self.cascade and self.task.stops_early)
-
-    def is_shared(self, run: Run) -> bool:
-        """Whether defences and other victims are scored on this attack's results."""
-        return len(self.subjects) > 1 and run in self.subjects[0].runs[: 1 if self.cascade else None]
-
-
-def holds(attack: Any, model: Any) -> bool:
-    """Whether the attack was built on this model."""
-    return isinstance(attack, WhiteBox) and attack._victim.model is model
-
-
-def source(attack: Attack) -> str:
-    """The name of the model that an attack was built on."""
-    if isinstance(attack, WhiteBox):
-        return attack._victim.name
-    features = attack.get_config().get("features")
-    if features is not None:
-        return "VGG16" if is_built_in(features) else Victim(features).name
-    return "no model" if isinstance(attack, Noise) else "an earlier fit"
-
-
-def attack_set(
-    attacks: Any, victim: Victim, task: Task, metrics: Sequence[str], budget: dict[str, Any], seed: int
-) -> dict[str, Attack]:
-    """Names the given attacks, or makes the default set. `budget` has what the caller gave of the budget."""
-    if attacks is None or any(isinstance(attack, str) for attack in attacks.values()):
-        if missing := [name for name in ("epsilon", "value_range") if name not in budget]:
-            raise ValueError(f"Give {' and '.join(missing)}, such as epsilon=8, value_range=(0, 255); or attacks=.")
-        settings = {**budget, "seed": seed}
-    if attacks is None:
-        return {**_default_set(victim, task, settings), **_for_other_metrics(victim, task, metrics, settings)}
-
-    named: dict[str, Attack] = {}
-    for name, attack in attacks.items():
-        attack = catalogue.build(attack, victim, task, **settings) if isinstance(attack, str) else attack
-        if not isinstance(attack, Attack):
-            raise TypeError(f"attacks must hold tfadv attacks or their names, not {attack!r}.")
-        named[unused(name if isinstance(name, str) else type(attack).__name__, named)] = attack
-    if not named:
-        raise ValueError("attacks is empty. Leave it out to get the default set.")
-    _check_agreement(list(named.values()), budget)
-    return named
-
-
-def unused(name: str, taken: Iterable[str]) -> str:
+def unused(name: str, taken: Iterable[str] | Mapping[str, Any]) -> str:
     """The name, with a number if it is taken."""
     taken = list(taken)
     names = [name, *(f"{name} ({number})" for number in range(2, len(taken) + 2))]
     return next(name for name in names if name not in taken)
-
-
-def listed(attacks: Any) -> Mapping[Any, Any] | None:
-    """Reads the `attacks` argument into a dict, by title or by position."""
-    if attacks is None or isinstance(attacks, Mapping):
-        return attacks
-    return dict(enumerate([attacks] if isinstance(attacks, Attack | str) else attacks))
-
-
-def _default_set(victim: Victim, task: Task, settings: dict[str, Any]) -> dict[str, Attack]:
-    if not picks_one_class(task):
-        return {
-            "Houdini": Houdini(victim, task, steps=40, **settings),
-            "APGD": APGD(victim, task, steps=30, **settings),
-        }
-    return {
-        "Houdini": Houdini(victim, task, steps=20, **settings),
-        "APGD": APGD(victim, task, steps=100, **settings),
-        "targeted APGD": APGD(victim, task, loss="targeted-dlr", steps=40, restarts=3, **settings),
-    }
-
-
-def _for_other_metrics(
-    victim: Victim, task: Any, metrics: Sequence[str], settings: dict[str, Any]
-) -> dict[str, Attack]:
-    """An attack on top-1 may leave top-5 whole, so each metric that is asked for gets an attack of its own."""
-    attacks: dict[str, Attack] = {}
-    for name in metrics:
-        if getattr(task, "metric", name) != name:
-            with contextlib.suppress(ValueError):  # The task cannot attack it.
-                other = dataclasses.replace(task, metric=name)
-                attacks[f"Houdini on {name}"] = Houdini(victim, other, steps=40, **settings)
-    return attacks
-
-
-def _check_agreement(attacks: Sequence[Attack], budget: dict[str, Any]) -> None:
-    ranges = [attack.value_range for attack in attacks]
-    ranges += [arguments.bounds(budget["value_range"])] if "value_range" in budget else []
-    if any(other != ranges[0] for other in ranges):
-        raise ValueError(f"The attacks and the data must share one value_range, but have {ranges}.")
-    own = {"epsilon": max(a.epsilon for a in attacks if a.norm == attacks[0].norm), "norm": attacks[0].norm}
-    for name, value in own.items():
-        if budget.get(name, value) != value:
-            raise ValueError(f"{name}={budget[name]} differs from the attacks' own, {value}. Leave it out.")
-
-
-def make(
-    attacks: dict[str, Attack],
-    judges: Sequence[tuple[str, str, Judge]],
-    window: Window,
-    *,
-    cascade: bool,
-    curve: Sequence[float] | None,
-    stop_early: bool,
-    seed: int,
-) -> Plan:
-    """`judges` has the role, the name and the judge of each subject, the model's own first."""
-    first, objective = next(iter(attacks.values())), judges[0][2].objective
-    task, victim = objective.task, objective.victim
-    own = [attack.epsilon for attack in attacks.values() if attack.norm == first.norm]
-    sample = tf.convert_to_tensor(window.inputs[0][None])
-    extra = _curve(max(own), curve, cascade, first._grid(sample, sample.dtype))
-    for attack in attacks.values():
-        if isinstance(attack, Unlabelled):
-            attack._check_shape(sample)
-    direct = [name for name, attack in attacks.items() if _is_direct(attack, victim)]
-    settings: Any = {"epsilon": max(own), "value_range": first.value_range, "norm": first.norm, "seed": seed}
-    choosy = picks_one_class(task)
-    apgd = APGD(victim, task, steps=100 if choosy else 30, **settings)
-    square = Square(victim, task, steps=5000 if choosy else 500, **settings)
-
-    # Noise misleads APGD's choice of steps and of its best iterate. A fixed schedule with momentum averages it out.
-    steady = PGD(victim, task, steps=apgd.steps, relative_step=(0.5, 0.02), momentum=0.75, **settings)
-
-    subjects = []
-    for role, title, judge in judges:
-        runs = []
-        for index, (name, attack) in enumerate(attacks.items()):
-            # What stops at the edge of failure would flatter any defence or other model that it is shown to.
-            shared = role == "model" and len(judges) > 1 and not (cascade and index)
-            if role == "model" or (role == "defense" and name in direct):
-                target = judge if name in direct else None
-                runs.append(Run(name, attack, target, judge.batch_size, stop_early and not shared))
-        subject = Subject(role, title, judge, runs)
-        if any(run.access == "gradients" for run in runs):
-            adaptive = Run("adaptive APGD", apgd, judge, judge.batch_size, stop_early, adaptive=True)
-            search = Run(unused("Square", attacks), square, judge, judge.batch_size, stop_early, warm=True)
-            averaging = Run("adaptive PGD", steady, judge, judge.batch_size, stop_early, adaptive=True)
-            subject = dataclasses.replace(subject, adaptive=adaptive, averaging=averaging, square=search)
-        subjects.append(subject)
-    curve_steps = (20 if choosy else 10) if curve is None else None
-    budgets = sorted({*own, *extra})
-    noise = Run("noise", Noise(**settings), None, judges[0][2].batch_size)
-    metrics = judges[0][2].metrics(window)
-    return Plan(task, metrics, first.value_range, first.norm, cascade, budgets, extra, curve_steps, subjects, noise)
-
-
-def identity(plan: Plan, more: Any) -> Any:
-    """Everything but the data that decides a window's record, in JSON's types."""
-
-    def of_run(run: Run) -> Any:
-        weights = None if run.judge else description.weights_digest(run.attack)
-        return [run.name, description.settings(run.attack, names=False), weights, run.stop_early]
-
-    def of_subject(subject: Subject) -> Any:
-        model = [subject.judge.objective.victim.fingerprint(), subject.judge.batch_size]
-        return [repr(subject.judge.objective.transforms), model, [of_run(run) for run in subject.runs]]
-
-    settings = description.settings([plan.task, plan.metrics, plan.budgets, plan.curve_steps, more], names=False)
-    return [tfadv.__version__, settings, of_run(plan.noise), [of_subject(subject) for subject in plan.subjects]]
-
-
-def _is_direct(attack: Any, victim: Victim) -> bool:
-    """Whether the attack was built on this very model, with the same preprocessing, input and output."""
-    options = ("preprocess", "output", "input")
-    return holds(attack, victim.model) and all(getattr(attack._victim, o) == getattr(victim, o) for o in options)
-
-
-def _curve(epsilon: float, curve: Sequence[float] | None, cascade: bool, grid: float | None) -> list[float]:
-    if curve is not None:
-        budgets = [arguments.amount("A point of the curve", value, epsilon) for value in np.ravel(curve).tolist()]
-    else:
-        budgets = [epsilon * share for share in _CURVE if cascade]
-        budgets = [math.floor(budget / grid) * grid for budget in budgets] if grid else budgets
-    return sorted({budget for budget in budgets if 0 < budget < epsilon})

@@ -1,23 +1,57 @@
 """A model's metrics and predictions under a task."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
-from tfadv.engine.device import Graph, never_alone
-from tfadv.engine.tensors import require
+from tfadv.core import arguments
+from tfadv.core.tensors import require
+from tfadv.engine.hardware import avoid_batch_of_one
+from tfadv.engine.tracing import Graph
+from tfadv.evaluation.windows import Stack
+from tfadv.objectives.metric import MetricObjective
 from tfadv.tasks import Task, resolve
+from tfadv.victims.graph.cuts import has_cut
 from tfadv.victims.victim import Victim
 
 
-def refuse_nan(outputs: Any) -> Any:
-    """Returns a model's outputs, unless they hold NaN."""
-    for part in tf.nest.flatten(outputs):
-        require(~tf.math.is_nan(part), "The model returns NaN, so it cannot be scored.")
-    return outputs
+class Scores(NamedTuple):
+    """One version of each of some examples, and what the model makes of it.
+
+    Attributes:
+        x, answers: arrays of objects, since examples may differ in shape.
+        damage: the attacked metric, signed so that the attacker wants it high.
+        survives: whether a reported metric can still get worse.
+        margin: the task's smooth measure of how near the model is to failing.
+    """
+
+    rows: np.ndarray
+    x: np.ndarray
+    answers: np.ndarray
+    statistics: np.ndarray
+    damage: np.ndarray
+    survives: np.ndarray
+    margin: np.ndarray
+
+    def take(self, chosen: Any) -> "Scores":
+        return Scores(*(part[chosen] for part in self))
+
+    def worse_than(self, other: "Scores") -> np.ndarray:
+        tie = np.where(self.survives == other.survives, self.margin > other.margin, other.survives)
+        return np.where(self.damage == other.damage, tie, self.damage > other.damage)
+
+    def replacing(self, other: "Scores") -> "Scores":
+        """A copy of these scores, which cover a whole window, with the rows of `other` put in."""
+        parts = [part.copy() for part in self]
+        for part, new in zip(parts, other, strict=True):
+            part[other.rows] = new
+        return Scores(*parts)
+
+    def worst_with(self, other: "Scores") -> "Scores":
+        """The same, with only those rows put in that are worse for the model."""
+        return self.replacing(other.take(other.worse_than(self.take(other.rows))))
 
 
 class Scorer:
@@ -38,48 +72,72 @@ class Scorer:
         preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None,
         output: str | int | None = None,
     ) -> None:
-        self._victim = victim = Victim(model, preprocess, output)
-        self._task = task = resolve(task)
-        self._batch_size = arguments.whole_number("batch_size", batch_size, 1)
-        self._prepared = False
-
-        def model_outputs(x: tf.Tensor) -> Any:
-            return refuse_nan(victim(x))
-
-        def statistics(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-            outputs = task.run(model_outputs, x)
-            return task.statistics(outputs, task.read_labels(labels, outputs))
-
-        self._statistics = Graph(lambda x, labels: never_alone(statistics, x, labels))
-        self._predict = Graph(lambda x: never_alone(lambda x: task.predict(task.run(model_outputs, x)), x))
+        self.victim = Victim.of(model, preprocess, output)
+        self.task = resolve(task, self.victim.model)
+        self.batch_size = arguments.whole_number("batch_size", batch_size, 1)
+        self.has_cut = False  # Tracing sets this if some path through the model loses its gradient.
+        self._is_prepared = isinstance(model, Victim)
+        self._graph = Graph(lambda *batch: avoid_batch_of_one(self._score, *batch))
 
     def __call__(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, float]:
         """The metrics of all examples together, as fractions. The attacked one comes first."""
-        return self._task.pool(self._map(self._statistics, inputs, lengths, labels))
+        return self.task.pool(self._score_arrays(inputs, labels, lengths).statistics)
 
     def each(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, np.ndarray]:
         """The metrics of each example, which `level=` refers to. NaN marks one that has nothing to score."""
-        statistics = tf.constant(self._map(self._statistics, inputs, lengths, labels))
-        return {name: np.asarray(value) for name, value in self._task.example_metrics(statistics).items()}
+        statistics = tf.constant(self._score_arrays(inputs, labels, lengths).statistics)
+        return {name: np.asarray(value) for name, value in self.task.example_metrics(statistics).items()}
 
     def predict(self, inputs: Any, *, lengths: Any = None) -> Any:
         """The model's answers as labels: an array, or a list of transcripts."""
-        answers = self._map(self._predict, inputs, lengths)
-        return [text.decode() for text in answers] if answers.dtype == object else answers
+        answers = list(self._score_arrays(inputs, None, lengths).answers)
+        return [text.decode() for text in answers] if self.task.audio else np.stack(answers)
 
-    def _map(self, graph: Graph, inputs: Any, lengths: Any, *labels: Any) -> np.ndarray:
+    def score(self, stacks: Iterable[Stack], metrics: Sequence[str] = (), revision: object = None) -> Scores:
+        # The result is in the order of the rows. An example survives until `metrics` too are at their worst.
+        parts = []
+        for stack in stacks:
+            batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others, tuple(metrics)
+            answers, *results = (result.numpy() for result in self._graph(*batch, revision=revision))
+            parts.append((stack.rows, _objects(stack.x), _objects(answers), *results))
+        scores = Scores(*map(np.concatenate, zip(*parts, strict=True)))
+        return scores.take(np.argsort(scores.rows))
+
+    def _score(self, x: tf.Tensor, labels: Any, others: Any, metrics: Sequence[str]) -> tuple[tf.Tensor, ...]:
+        task = self.task
+        objective = MetricObjective(self.victim, task, lambda *_: None, metrics=metrics)
+        _, outputs, operations = objective.run(x, others, _refuse_nan)
+        self.has_cut = has_cut(x, operations)
+        if labels is None:
+            return task.predict(outputs), *[tf.zeros(tf.shape(x)[:1])] * 4
+        labels = task.read_labels(labels, outputs)
+        statistics = task.statistics(outputs, labels)
+        return task.predict(outputs), statistics, *objective.damage_of(statistics), task.margin(outputs, labels)
+
+    def _score_arrays(self, inputs: Any, labels: Any, lengths: Any) -> Scores:
         inputs = np.asarray(arguments.as_tensor(inputs))
         if not len(inputs):
             raise ValueError("There are no inputs to score.")
-        shape = tf.zeros((*inputs.shape[:2], 0))
-        tensors: list[Any] = [arguments.labels("labels", arguments.as_tensor(part), shape) for part in labels]
-        if lengths is not None and self._victim.takes_any_length:
-            ends = arguments.lengths(lengths, shape).numpy()
-            parts: list[Any] = [np.s_[index : index + 1, :end] for index, end in enumerate(ends)]
+        rows, like_inputs = np.arange(len(inputs)), tf.zeros((*inputs.shape[:2], 0))
+        labels = arguments.labels("labels", arguments.as_tensor(labels), like_inputs)
+        if lengths is not None and self.victim.takes_any_length:
+            ends = arguments.lengths(lengths, like_inputs).numpy()
+            parts: list[Any] = [np.s_[row : row + 1, :end] for row, end in enumerate(ends)]
         else:
-            parts = [np.s_[start : start + self._batch_size, :] for start in range(0, len(inputs), self._batch_size)]
-        if not self._prepared:
-            self._victim.prepare(inputs[parts[0]][:2])
-            self._prepared = True
-        results = [graph(tf.cast(inputs[part], tf.float32), *(one[part[0]] for one in tensors)) for part in parts]
-        return np.concatenate([result.numpy() for result in results])
+            parts = [np.s_[start : start + self.batch_size, :] for start in rows[:: self.batch_size]]
+        if not self._is_prepared:
+            self.victim.prepare(inputs[parts[0]][:2])
+            self._is_prepared = True
+        stacks = (Stack(rows[at[0]], inputs[at], None if labels is None else labels[at[0]], {}, None) for at in parts)
+        return self.score(stacks, revision=self.victim.revision(tf.cast(inputs[parts[0]], tf.float32)))
+
+
+def _refuse_nan(outputs: Any) -> Any:
+    for part in tf.nest.flatten(outputs):
+        require(~tf.math.is_nan(part), "The model returns NaN, so it cannot be scored.")
+    return outputs
+
+
+def _objects(parts: Any) -> np.ndarray:
+    """An array whose elements are these arrays."""
+    return np.fromiter(parts, object, len(parts))

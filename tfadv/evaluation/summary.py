@@ -1,55 +1,81 @@
 """From the records of all windows to the content of `results.json`."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfadv.evaluation import estimates
-from tfadv.evaluation.checks import CHECKS
-from tfadv.evaluation.estimates import Estimates
-from tfadv.evaluation.plan import Plan, source
-from tfadv.evaluation.records import Record
-from tfadv.evaluation.runs import Run
+from tfadv.evaluation.checks import CHECKS, CHECKS_AFTER_FALLBACK
+from tfadv.evaluation.plan import Plan, PlannedAttack
+from tfadv.evaluation.resume import Record
+from tfadv.evaluation.windows import Window
+from tfadv.report import verdict
 from tfadv.tasks import drawing
 
 _SIZES: dict[str, Any] = {"linf": np.max, "l2": np.mean, "rms": np.mean, "ssim": np.mean, "snr": np.mean}
+_USUAL_RANGES = ((0, 255), (0, 1), (-1, 1))
+
+# Estimates map each metric to its "value", and to the "low" and "high" ends of its interval.
+type Estimates = dict[str, dict[str, Any]]
 
 
-def summarise(record: Record, plan: Plan, names: Sequence[str] | None) -> dict[str, Any]:
-    """The findings of a report. `names` are the classes'."""
-    model, *others = subjects = [_Findings(record, plan, index) for index in range(len(plan.subjects))]
-    metric = plan.metrics[0]
-    return {
+def summarise(record: Record, plan: Plan, first_window: Window, class_names: Sequence[str] | None) -> dict[str, Any]:
+    """The findings of a report."""
+    model, *others = models = [_ModelSummary(record, plan, index) for index in range(len(plan.models))]
+    metric = model.metrics[0]
+    results = {
         "status": model.status(),
         "metric": metric,
         "higher_is_better": plan.task.higher_is_better,
         "epsilon": plan.epsilon,
-        "norm": plan.norm,
+        "norm": plan.threat.name,
         "examples": len(model.statistics("clean", "")),
         "clean": model.estimate("clean", ""),
+        "constant_answer": model.constant_answer(),
         "worst_case": model.worst(plan.epsilon),
-        "default_attacks": plan.cascade,
-        "attacks": [model.attack(run) for run in model.runs()],
+        "default_attacks": plan.has_default_set,
+        "attacks": [model.attack(attack) for attack in model.attacks()],
         "checks": model.checks(),
         "curve": [{"epsilon": 0.0, **model.estimate("clean", "")[metric]}]
         + [{"epsilon": budget, **model.worst(budget)[metric]} for budget in plan.budgets if budget],
         "curve_steps": plan.curve_steps if plan.curve else None,
-        "classes": model.classes(names),
-        "defenses": [other.as_defense() for other in others if other.subject.role == "defense"],
-        "victims": [other.as_victim() for other in others if other.subject.role == "victim"],
-        "model_calls": sum(subject.total("cost", "", "calls") for subject in subjects),
+        "classes": model.classes(class_names),
+        "defenses": [other.as_defense() for other in others if other.model.role == "defense"],
+        "victims": [other.as_other_model() for other in others if other.model.role == "other"],
+        "model_calls": sum(one.total("cost", "", "calls") for one in models),
     }
+    if verdict.is_like_a_constant(results):
+        results["status"] = "inconclusive"
+    results["better_value_range"] = None if verdict.beats_a_constant(results) else _better_range(plan, first_window)
+    return results
 
 
-class _Findings:
-    """Those of one subject."""
+def _better_range(plan: Plan, window: Window) -> tuple[int, int] | None:
+    """The usual value range in which the model does clearly better on this window, if there is one."""
+    if plan.value_range not in _USUAL_RANGES:
+        return None
+    (low, high), scorer, scores = plan.value_range, plan.models[0].scorer, {}
+    for other in _USUAL_RANGES:
+        inputs = [other[0] + (x.astype(np.float32) - low) / (high - low) * (other[1] - other[0]) for x in window.inputs]
+        with contextlib.suppress(Exception):  # A model may fail in any way on inputs that it was not made for.
+            statistics = scorer.score(window.stacks(window.rows, scorer.batch_size, inputs), plan.asked_metrics).statistics
+            scores[other] = next(iter(plan.task.pool(statistics).values())) * (1 if plan.task.higher_is_better else -1)
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] > scores[plan.value_range] + 0.05 else None
+
+
+class _ModelSummary:
+    """What all windows have found about one of the plan's models."""
 
     def __init__(self, record: Record, plan: Plan, index: int) -> None:
         self._record, self._plan, self._index = record, plan, index
-        self.subject = plan.subjects[index]
+        self.model = plan.models[index]
         self.estimate = functools.cache(self._estimate)
+        task, asked = plan.task, plan.asked_metrics
+        attacked, *others = task.pool(self.statistics("clean", "")[:1])
+        self.metrics = [attacked, *(name for name in others if (name in asked if asked else name not in task.on_request))]
 
     def statistics(self, section: str, name: str) -> np.ndarray:
         """A window in which an attack was not needed counts as the other attacks left it."""
@@ -59,93 +85,108 @@ class _Findings:
     def total(self, section: str, name: str, field: str) -> int:
         return round(self._values(section, name, field).sum())
 
-    def runs(self) -> list[Run]:
-        fallbacks = [run for run in (self.subject.adaptive, self.subject.averaging, self.subject.square) if run]
-        return [*self.subject.runs, *(run for run in fallbacks if self.total("attack", run.name, "examples"))]
+    def attacks(self) -> list[PlannedAttack]:
+        used = [attack for attack in self.model.fallbacks or () if self.total("attack", attack.name, "examples")]
+        return [*self.model.attacks, *used]
 
     def worst(self, budget: float) -> Estimates:
         """Each example's worst version, pooled. A single attack, or a smaller budget, stands if it is worse still."""
         plan = self._plan
         columns = [("worst", repr(point)) for point in reversed(plan.budgets) if point <= budget] + [("clean", "")]
-        columns += [("attack", run.name) for run in self.runs() if plan.budget(run) <= budget]
-        columns += [("received", run.name) for run in self._received()]
-        return estimates.worst(plan.task, [self.estimate(*column) for column in columns])
+        columns += [("attack", attack.name) for attack in self.attacks() if plan.budget(attack) <= budget]
+        columns += [("received", name) for name in self._received()]
+        return self._worst_of([self.estimate(*column) for column in columns])
 
-    def attack(self, run: Run) -> dict[str, Any]:
-        examples, stuck = (self.total("attack", run.name, field) for field in ("examples", "no_gradient"))
-        sizes = {name: self._values("attack", run.name, name) for name in _SIZES}
+    def constant_answer(self) -> float | None:
+        """The attacked metric of the best answer that is known to ignore the input."""
+        task, measured = self._plan.task, self._values("constant", "", "statistics")
+        values = [task.constant_answer(self.statistics("clean", ""))]
+        values += [task.pool(measured)[self.metrics[0]]] if len(measured) else []
+        known = [value for value in values if value is not None and np.isfinite(value)]
+        return (max if task.higher_is_better else min)(known, default=None)
+
+    def attack(self, attack: PlannedAttack) -> dict[str, Any]:
+        fields = "examples", "no_gradient", "calls", "harmed"
+        examples, no_gradient, calls, harmed = (self.total("attack", attack.name, field) for field in fields)
+        sizes = {name: self._values("attack", attack.name, name) for name in _SIZES}
         sizes = {name: values[np.isfinite(values)] for name, values in sizes.items()}
-        calls = self.total("attack", run.name, "calls")
-        blind = stuck and (not calls or (stuck >= examples and not self.total("attack", run.name, "harmed")))
+        had_no_gradient = (examples and not calls and attack.victim) or (no_gradient >= examples and not harmed)
         return {
-            "name": run.name,
-            "access": run.access,
-            "source": source(run.attack) if run.access == "transfer" else None,
-            "epsilon": run.attack.epsilon,
-            "norm": run.attack.norm,
-            "cumulative": self._plan.follows_others(run, self.subject),
-            "metrics": None if blind or not examples else self.estimate("attack", run.name),
+            "name": attack.name,
+            "access": attack.access,
+            "source": attack.layer.source() if attack.access == "transfer" else None,
+            "epsilon": attack.threat.epsilon,
+            "norm": attack.threat.name,
+            "threat": attack.threat.describe(),
+            "cumulative": attack.follows_others,
+            "metrics": None if had_no_gradient else self.estimate("attack", attack.name),
             "examples": examples,
-            "no_gradient": stuck,
+            "no_gradient": no_gradient if calls or not attack.victim else examples,
             "model_calls": calls,
-            "seconds": float(self._values("attack", run.name, "seconds").sum()),
+            "seconds": float(self._values("attack", attack.name, "seconds").sum()),
             "perceptibility": {name: float(_SIZES[name](values)) for name, values in sizes.items() if len(values)},
         }
 
     def checks(self) -> list[dict[str, Any]]:
-        results = []
-        for name, (question, failure) in CHECKS.items():
-            if len(failed := self._values("check", name, "failed")):
-                results.append(
-                    {"name": name, "passed": not failed.any(), "text": failure if failed.any() else question}
-                )
-        return results
+        """A failed check is `resolved` if the fallback attacks made up for it and passed their own checks."""
+        outcomes = {check: self._values("check", check.name, "failed") for check in (*CHECKS, *CHECKS_AFTER_FALLBACK)}
+        resolved = all(check.can_be_resolved for check, failed in outcomes.items() if failed.any())
+        return [
+            {"name": check.name, "passed": False, "resolved": resolved, "text": check.failed}
+            if failed.any()
+            else {"name": check.name, "passed": True, "resolved": True, "text": check.passed}
+            for check, failed in outcomes.items()
+            if len(failed)
+        ]
 
     def status(self) -> str:
         failed = {check["name"] for check in self.checks() if not check["passed"]}
-        with_gradients = [self.attack(run) for run in self.runs() if run.access == "gradients"]
-        if "fallback" in failed:
+        if failed & {"fallback", "batch"}:
             return "inconclusive"
-        broken = (
-            self.worst(self._plan.epsilon)[self._plan.metrics[0]]["value"] == 0 and self._plan.task.higher_is_better
-        )
-        if not with_gradients or (failed and not broken and not any(attack["metrics"] for attack in with_gradients)):
+        with_gradients = [self.attack(attack) for attack in self.attacks() if attack.access == "gradients"]
+        got_gradients = any(attack["metrics"] for attack in with_gradients)
+        worst = self.worst(self._plan.epsilon)[self.metrics[0]]["value"]
+        is_broken = worst == 0 and self._plan.task.higher_is_better
+        if not with_gradients or (failed and not is_broken and not got_gradients):
             return "upper bound"
         return "masked" if failed else "measured"
 
     def classes(self, names: Sequence[str] | None) -> list[dict[str, Any]]:
-        per_class = self._plan.task.per_class
-        clean, worst = (
-            per_class(self.statistics("clean", "")),
-            per_class(self.statistics("worst", repr(self._plan.epsilon))),
-        )
+        clean = self._plan.task.per_class(self.statistics("clean", ""))
+        worst = self._plan.task.per_class(self.statistics("worst", repr(self._plan.epsilon)))
         return [
             {"index": index, "name": drawing.name(index, names), "clean": value, "worst_case": worst.get(index, 0.0)}
             for index, value in clean.items()
         ]
 
-    def as_victim(self) -> dict[str, Any]:
-        return {
-            "name": self.subject.name,
-            "clean": self.estimate("clean", ""),
-            "attacks": {run.name: self.estimate("received", run.name) for run in self._received()},
-        }
+    def as_other_model(self) -> dict[str, Any]:
+        attacks = {name: self.estimate("received", name) for name in self._received()}
+        return {"name": self.model.name, "clean": self.estimate("clean", ""), "attacks": attacks}
 
     def as_defense(self) -> dict[str, Any]:
-        received = self.as_victim()
-        unaware = estimates.worst(self._plan.task, [self.estimate("received_worst", ""), *received["attacks"].values()])
-        aware = self.worst(self._plan.epsilon) if self.subject.runs else None
+        received = self.as_other_model()
+        unaware = self._worst_of([self.estimate("received_worst", ""), *received["attacks"].values()])
+        aware = self.worst(self._plan.epsilon) if self.model.attacks else None
         return {**received, "unaware": unaware, "aware": aware, "status": self.status(), "checks": self.checks()}
 
-    def _received(self) -> list[Run]:
-        return [
-            run
-            for run in self._plan.subjects[0].runs
-            if self._record.has((self._index, "received", run.name, "statistics"))
-        ]
+    def _received(self) -> list[str]:
+        """The names of the attacks whose results this model was scored on."""
+        return [attack.name for attack in self._plan.models[0].attacks if self._index and attack.is_shared]
 
     def _values(self, section: str, name: str, field: str) -> np.ndarray:
         return self._record.joined((self._index, section, name, field))
 
     def _estimate(self, section: str, name: str) -> Estimates:
-        return estimates.estimate(self._plan.task, self.statistics(section, name), self._plan.metrics)
+        task, statistics = self._plan.task, self.statistics(section, name)
+        values = task.pool(statistics)
+        if any(np.isnan(values[metric]) for metric in self.metrics):
+            raise ValueError("The labels hold nothing to score: every pixel, joint or box is ignored or missing.")
+        estimates = {}
+        for metric, (low, high) in task.intervals(statistics).items():
+            value = values[metric]
+            estimates[metric] = {"value": value, "low": min(float(low), value), "high": max(float(high), value)}
+        return {metric: estimates[metric] for metric in self.metrics}
+
+    def _worst_of(self, candidates: Sequence[Estimates]) -> Estimates:
+        pick = min if self._plan.task.higher_is_better else max
+        return {name: pick((one[name] for one in candidates), key=lambda e: e["value"]) for name in self.metrics}

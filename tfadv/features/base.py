@@ -12,11 +12,15 @@ class Features(abc.ABC):
     """Maps images to activations.
 
     Attributes:
+        name: for a report.
+        is_grey: whether it is known to take one channel.
         fusable: whether XLA should compile the network.
         full_size: whether it will see images that have not been shrunk. Set it before the first call.
         size: the height and width, if it accepts only one.
     """
 
+    name: str
+    is_grey = False
     fusable = False
     full_size = False
     size: tuple[int, int] | None = None
@@ -24,6 +28,10 @@ class Features(abc.ABC):
     @abc.abstractmethod
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns each chosen layer's activations for `images`, whose values range from `low` to `high`."""
+
+    def revision(self, images: tf.Tensor) -> object:
+        """As `Victim.revision`. The built-in network changes only through `set_weights`."""
+        return None
 
     def snapshot(self) -> Self:
         """A copy to trace for the current device, which later weights cannot change."""

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.engine import device, views
+from tfadv.engine import hardware, views
 from tfadv.features import vgg16_weights
 from tfadv.features.base import Features
 from tfadv.features.vgg16 import VGG16
@@ -20,19 +20,26 @@ class ModelFeatures(Features):
     """The output of any model. Images reach it in their own units, resized if it accepts one size only."""
 
     def __init__(self, victim: Victim) -> None:
-        self._victim = victim
+        self._victim, self.name = victim, victim.name
         inputs = getattr(victim.model, "inputs", None)
         self._shape: Any = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
         height, width = self._shape[1:3]
+        self.is_grey = self._shape[-1] == 1
         if height and width:
             self.size = height, width
 
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return (hardware.avoid_batch_of_one(self._victim, self._fitted(images)),)
+
+    def revision(self, images: tf.Tensor) -> object:
+        return self._victim.revision(self._fitted(images))
+
+    def _fitted(self, images: tf.Tensor) -> tf.Tensor:
         if self.size is not None:
             images = tf.ensure_shape(views.resize(images, *self.size), [None, *self.size, None])
         if images.shape[-1] == 1 and self._shape[-1] == 3:
             images = tf.image.grayscale_to_rgb(images)
-        return (device.never_alone(self._victim, images),)
+        return images
 
     def get_config(self) -> dict[str, Any]:
         return {"features": self._victim.model, "preprocess": self._victim.preprocess}

@@ -1,16 +1,16 @@
 """VGG16 up to chosen convolutions, on the fastest path that the device has."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
-from tfadv.engine import device
+from tfadv.engine import hardware
 from tfadv.features import pooling, vgg16_weights, winograd
 from tfadv.features.base import Features
-from tfadv.victims.fingerprints import digest
 
 
 class VGG16(Features):
@@ -21,14 +21,15 @@ class VGG16(Features):
         load: returns the weights. It runs on first use, so that a layer that is being restored downloads nothing.
     """
 
+    name = "VGG16"
     fusable = True
     # Set these before the first call.
-    precision = tf.float32  # Of the convolutions.
+    precision = tf.float32  # The convolutions run in this type.
     smooth_pooling = False
 
     def __init__(self, layers: tuple[str, ...], load: Callable[[], list[np.ndarray]]) -> None:
         self.layers = layers
-        self.device = device.current()
+        self.device = hardware.current()
         self._load = load
 
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -56,8 +57,8 @@ class VGG16(Features):
 
     def snapshot(self) -> Self:
         copy = super().snapshot()
-        if not device.current().xla:
-            copy.device = device.current()
+        if not hardware.current().xla:
+            copy.device = hardware.current()
             copy.set_weights(self._weights)
         return copy
 
@@ -90,7 +91,8 @@ class VGG16(Features):
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return self.layers, self.device, self.full_size, self.precision, self.smooth_pooling, digest(*self._weights)
+        weights = hashlib.sha256(b"".join(array.tobytes() for array in self._weights)).digest()
+        return self.layers, self.device, self.full_size, self.precision, self.smooth_pooling, weights
 
     @functools.cached_property
     def _tensors(self) -> tuple[tf.Tensor, list[tuple[Any, tf.Tensor]]]:
@@ -107,6 +109,6 @@ class VGG16(Features):
 
         mean, *arrays = self._weights
         arrays = [array.astype(self.precision.as_numpy_dtype) for array in arrays]
-        with tf.init_scope():  # Made once, and not copied into each graph.
+        with tf.init_scope():  # The tensors are made once, and are not copied into each graph.
             pairs = zip(arrays[::2], arrays[1::2], strict=True)
             return tf.constant(mean), [(prepare(kernel), tf.constant(bias)) for kernel, bias in pairs]

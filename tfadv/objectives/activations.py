@@ -1,27 +1,16 @@
 """Objectives on all of a model's hidden activations, which are found in its traced graph."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfadv.engine import gradients
+from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
-from tfadv.engine.tensors import example_axes
+from tfadv.core.tensors import example_axes
 from tfadv.objectives.metric import Context, MetricObjective, Pass
+from tfadv.victims.graph.operations import hidden_activations, recorded
 from tfadv.victims.victim import Victim
-
-_RECTIFIERS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu")
-_LINEAR = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum")
-
-
-def activations(operations: Sequence[tf.Operation]) -> list[tf.Tensor]:
-    """The outputs of the rectifiers or, in a model that has none, of the linear layers."""
-    for kinds in (_RECTIFIERS, _LINEAR):
-        if found := [tf.cast(op.outputs[0], tf.float32) for op in operations if op.type in kinds]:
-            return found
-    raise ValueError("This attack works on hidden layers, and the model shows none.")
 
 
 def _by_example(values: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -40,12 +29,12 @@ class Excitement(Objective):
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         def score(x: tf.Tensor) -> tf.Tensor:
             operations: list[tf.Operation] = []
-            with gradients.recorded(operations):
+            with recorded(operations):
                 self.victim(x)
-            means = [tf.reduce_mean(tf.abs(_by_example(layer, x)), 1) for layer in activations(operations)]
+            means = [tf.reduce_mean(tf.abs(_by_example(layer, x)), 1) for layer in hidden_activations(operations)]
             return tf.add_n([tf.math.log(mean + 1e-12) for mean in means])
 
-        value, backward = gradients.differentiate(score, x)
+        value, backward = differentiate(score, x)
         return Reading(backward(None), value)
 
 
@@ -76,5 +65,5 @@ class Transferable(MetricObjective):
 
     @staticmethod
     def _roots(seen: Pass) -> list[tf.Tensor]:
-        layers = [_by_example(layer, seen.x) for layer in activations(seen.operations)]
+        layers = [_by_example(layer, seen.x) for layer in hidden_activations(seen.operations)]
         return [tf.sign(layer) * tf.sqrt(tf.abs(layer) + 1e-6) for layer in layers]

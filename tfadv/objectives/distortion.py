@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine import device
+from tfadv.engine import hardware
 from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
-from tfadv.engine.tensors import divide_by, example_axes
+from tfadv.core.tensors import divide_by, example_axes
+from tfadv.engine.tracing import Graph
 from tfadv.features.base import Features
 
 type Layers = tuple[tf.Tensor, ...]
@@ -82,4 +83,4 @@ def _program(features: Features) -> _Program:
 @functools.lru_cache(maxsize=4)
 def _shared_program(features: Features) -> _Program:
     """Compiles once for all layers with equal networks."""
-    return _Program(*(device.Graph(part, any_size=True, xla=device.current().xla) for part in _program(features)))
+    return _Program(*(Graph(part, any_size=True, xla=hardware.current().xla) for part in _program(features)))

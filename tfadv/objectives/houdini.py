@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfadv.engine.tensors import divide_by
-from tfadv.tasks import Speech, Task, resolve
+from tfadv.core.tensors import collected_requirements, divide_by
+from tfadv.tasks import Task, resolve
+from tfadv.victims.graph.operations import is_traced_for_xla
 
 
 def houdini(gap: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor | float = 1.0, *, rescale: bool = False) -> tf.Tensor:
@@ -66,10 +67,17 @@ class HoudiniLoss(keras.losses.Loss):
         if sigma is not None and not sigma > 0:
             raise ValueError(f"sigma must be above 0, not {sigma!r}.")
         self.task, self.sigma = resolve(task), sigma
-        if isinstance(self.task, Speech):
+        if self.task.audio:
             raise ValueError("A Keras loss takes numbers, and not transcripts. Use tfadv.houdini on the task's terms.")
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        if not is_traced_for_xla():
+            return self._loss(y_true, y_pred)
+        with collected_requirements() as conditions:
+            loss = self._loss(y_true, y_pred)
+        return tf.where(tf.reduce_all([True, *conditions]), loss, float("nan"))  # Keras's losses mark bad labels so too.
+
+    def _loss(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         outputs = self.task.run(lambda _: y_pred, None)
         gap, loss = self.task.terms(outputs, self.task.read_labels(y_true, outputs), targeted=True)
         sigma = self.sigma or score_scale(tf.reshape(gap, [1, -1]), tf.reshape(loss, [1, -1]))

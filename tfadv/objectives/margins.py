@@ -1,33 +1,11 @@
-"""Scores that can be compared from one step to the next, which APGD and Square need."""
+"""APGD's scores for classifiers that pick one class."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
 from tfadv.objectives.metric import Context, MetricObjective, Pass
-from tfadv.tasks import Classification, Task, choices
-
-
-def picks_one_class(task: Task) -> bool:
-    """Whether each example has one right class, and so is simply right or wrong."""
-    return isinstance(task, Classification) and not task.multi_label
-
-
-def steady_loss(task: Task, outputs: Any, labels: Any) -> tf.Tensor:
-    """The training loss. For a classifier, a rising function of it that never saturates."""
-    if not picks_one_class(task):
-        return task.loss(outputs, labels)
-    right, wrong = choices.split(outputs, labels)
-    return (tf.reduce_logsumexp(wrong, -1) - right)[:, 0]
-
-
-def margin(task: Task, outputs: Any, labels: Any) -> tf.Tensor:
-    """For a classifier, by how much the rival that must win leads the labelled class. Else the training loss."""
-    if not (isinstance(task, Classification) and picks_one_class(task)):
-        return task.loss(outputs, labels)
-    right, wrong = choices.split(outputs, labels)
-    return (tf.math.top_k(wrong, 5 if task.metric == "top5" else 1).values[..., -1] - right)[:, 0]
+from tfadv.tasks import choices
 
 
 def ratio(lead: tf.Tensor, outputs: tf.Tensor, ranks: tuple[int, ...]) -> tf.Tensor:

@@ -1,26 +1,35 @@
 """The objective of attacks that hold the model: a score made from its outputs, judged by the task's real metric."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine import device, gradients
+from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
-from tfadv.tasks import Classification, Task
+from tfadv.tasks import Task
+from tfadv.victims.graph import cuts
+from tfadv.victims.graph.operations import as_separate_graph, recorded
 from tfadv.victims.victim import Victim
 
-# Takes outputs, labels, whether they are a target, and the progress. Returns what to raise for each example.
+# A score takes outputs, labels, whether they are a target, and the progress. It returns what to raise for each example.
 type Score = Callable[[Any, Any, bool, tf.Tensor], tf.Tensor]
 
 
 class Context(NamedTuple):
-    """What a `MetricObjective` keeps from step to step."""
+    """What a `MetricObjective` keeps from step to step.
 
-    labels: Any  # as the task has read them
-    others: dict[str, tf.Tensor]  # the model's other inputs
-    memory: Any  # what a subclass keeps of the clean input
+    Attributes:
+        labels: as the task has read them.
+        others: the model's other inputs.
+        memory: what a subclass keeps of the clean input.
+    """
+
+    labels: Any
+    others: dict[str, tf.Tensor]
+    memory: Any
 
 
 class Pass(NamedTuple):
@@ -33,11 +42,11 @@ class Pass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MetricObjective(Objective):
-    """Its data is `(labels, other inputs)`, where labels of `()` stand for the model's own prediction.
+    """Its data is `(labels, other inputs)`, where labels of `None` stand for the model's own prediction.
 
     Attributes:
-        transforms: applied to the input in turn, before the victim.
-        metrics: an example is open until these, and the attacked one, are at their worst.
+        transform: applied to the input before the victim, on every step.
+        metrics: an example survives until these, and the attacked one, are at their worst.
         gradient: `"exact"`, `"straight-through"` or `"none"`.
     """
 
@@ -45,7 +54,7 @@ class MetricObjective(Objective):
     task: Task
     score: Score
     targeted: bool = False
-    transforms: Sequence[Callable[[tf.Tensor], tf.Tensor]] = ()
+    transform: Callable[[tf.Tensor], tf.Tensor] | None = None
     metrics: Sequence[str] = ()
     gradient: str = "exact"
 
@@ -60,14 +69,13 @@ class MetricObjective(Objective):
 
     def prepare(self, clean: tf.Tensor, data: Any) -> Context:
         labels, others = data
-        seen = dataclasses.replace(self, transforms=()).run(clean, others)
-        if not tf.is_tensor(labels):
-            labels = self.task.read_labels(self.task.predict(seen.outputs), seen.outputs)
-        elif type(self.task) is Classification and seen.outputs.shape[1:].is_fully_defined():
-            # Only the shape matters here, which spares a run of the model.
-            labels = self.task.read_labels(labels, tf.zeros([tf.shape(clean)[0], *seen.outputs.shape[1:]]))
-        else:
-            labels = self.task.read_labels(labels, seen.outputs)
+        seen = dataclasses.replace(self, transform=None).run(clean, others)
+        outputs = seen.outputs
+        if labels is None:
+            labels = self.task.predict(outputs)
+        elif not self.task.labels_need_outputs(outputs):  # TensorFlow then leaves this run of the model out.
+            outputs = tf.zeros([tf.shape(clean)[0], *outputs.shape[1:]])
+        labels = self.task.read_labels(labels, outputs)
         return Context(labels, others, self._remember(seen, labels))
 
     def read(self, x: tf.Tensor, context: Context, progress: tf.Tensor) -> Reading:
@@ -76,34 +84,33 @@ class MetricObjective(Objective):
             return self._score(seen, context, progress), seen
 
         def reading(gradient: tf.Tensor, score: tf.Tensor, seen: Pass) -> Reading:
-            return Reading(gradient, score, *self.judge(self.task.statistics(seen.outputs, context.labels)))
+            return Reading(gradient, score, *self.damage_of(self.task.statistics(seen.outputs, context.labels)))
 
         def exact() -> Reading:
-            found, backward = gradients.differentiate(forward, x)
+            found, backward = differentiate(forward, x)
             return reading(backward(None), *found)
 
         if self.gradient == "exact":
-            return device.apart(exact)
+            return as_separate_graph(exact)
         score, seen = forward(x)
-        gradient = gradients.straight_through(score, x, seen.operations) if self.has_gradient else tf.zeros_like(x)
+        gradient = cuts.straight_through(score, x, seen.operations) if self.has_gradient else tf.zeros_like(x)
         return reading(gradient, score, seen)
 
-    def damage(self, x: tf.Tensor, context: Context) -> tf.Tensor:
-        return self.judge(self.task.statistics(self.run(x, context.others).outputs, context.labels))[0]
+    def judge(self, x: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.damage_of(self.task.statistics(self.run(x, context.others).outputs, context.labels))
 
     def run(self, x: tf.Tensor, others: dict[str, tf.Tensor], check: Callable[[Any], Any] = lambda raw: raw) -> Pass:
         operations: list[tf.Operation] = []
 
         def model(x: tf.Tensor) -> Any:
-            with gradients.recorded(operations, smooth=self.gradient == "straight-through"):
-                for transform in self.transforms:
-                    x = transform(x)
-                return check(self.victim.bind(others)(x))
+            smooth = cuts.rounding_as_identity() if self.gradient == "straight-through" else contextlib.nullcontext()
+            with recorded(operations), smooth:
+                return check(self.victim.bind(others)(self.transform(x) if self.transform else x))
 
         return Pass(x, self.task.run(model, x), operations)
 
-    def judge(self, statistics: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each example's damage, and whether it is open."""
+    def damage_of(self, statistics: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each example's damage, and whether it survives."""
         damages = {name: self.sign * value for name, value in self.task.example_metrics(statistics).items()}
         attacked = next(iter(damages))
         if unknown := [name for name in self.metrics if name not in damages]:

@@ -18,6 +18,10 @@ class NoisyWeights(Wrapper):
     samples: int
     noise: float
 
+    @property
+    def calls(self) -> int:
+        return (self.samples + 1) * self.inner.calls
+
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         def read_copy(sample: tf.Tensor) -> Reading:
             noisy = []

@@ -5,31 +5,31 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack
-from tfadv.engine.constraints import L2Ball
-from tfadv.engine.tensors import require
+from tfadv.serving.interface import Exportable
+from tfadv.threats.allowed import AllowedSet
+from tfadv.core.tensors import require
 from tfadv.io.images import MAX_PIXELS
-from tfadv.serving.checks import after_checks
+from tfadv.victims.graph.operations import after_checks
 from tfadv.serving.exif import upright
 
 _TOLERANCE = 1 + 1e-6  # 8 / 255 is eight levels, however it was rounded.
 
 
-def takes_files(spec: tf.TensorSpec) -> bool:
-    """Whether an input of this spec can come from an image file."""
-    return spec.shape.rank == 4 and spec.shape[-1] in (1, 3)
+def takes_files(attack: Exportable, spec: tf.TensorSpec) -> bool:
+    """Whether the attack's input, which has this spec, can come from an image file."""
+    return spec.shape.rank == 4 and spec.shape[-1] in (1, 3) and bool(np.all((_level(attack) > 0) & (_level(attack) < np.inf)))
 
 
-def changes_files(attack: Attack) -> bool:
+def changes_files(attack: Exportable) -> bool:
     """Whether the budget is at least one of a file's 255 levels."""
-    return attack.epsilon == 0 or attack.epsilon * _TOLERANCE >= _level(attack).min()
+    return attack.threat.epsilon == 0 or attack.threat.epsilon * _TOLERANCE >= _level(attack).min()
 
 
 def attack_file(
-    attack: Attack, run: Callable[[tf.Tensor], tf.Tensor], file: tf.Tensor, shape: tf.TensorShape
+    attack: Exportable, run: Callable[[tf.Tensor], tf.Tensor], file: tf.Tensor, shape: tf.TensorShape
 ) -> tf.Tensor:
     """Returns a PNG of what `run` makes of a batch of this `shape` that holds the file's image."""
-    too_small = f"epsilon={attack.epsilon:g} is less than a level of an 8-bit file. Use the signature serving_default."
+    too_small = f"epsilon={attack.threat.epsilon:g} is less than a level of an 8-bit file. Use the signature serving_default."
     require(tf.constant(changes_files(attack)), too_small)
     pixels, alpha = _decode(file, shape[1:])
     if not all(np.all(np.equal(end, usual)) for end, usual in zip(attack.value_range, (0, 255), strict=True)):
@@ -38,13 +38,13 @@ def attack_file(
     return tf.io.encode_png(tf.concat([attacked, alpha], -1), compression=1)  # Perturbed pixels hardly compress.
 
 
-def to_file(attack: Attack, image: tf.Tensor) -> tf.Tensor:
+def to_file(attack: Exportable, image: tf.Tensor) -> tf.Tensor:
     """A PNG of an image in the attack's units."""
     levels = (tf.cast(image, tf.float32) - attack.value_range[0]) / _level(attack)
     return tf.io.encode_png(tf.saturate_cast(tf.round(levels), tf.uint8))
 
 
-def _level(attack: Attack) -> np.ndarray:
+def _level(attack: Exportable) -> np.ndarray:
     low, high = np.array(attack.value_range)
     return (high - low) / 255
 
@@ -69,18 +69,16 @@ def _decode(file: tf.Tensor, shape: tf.TensorShape) -> tuple[tf.Tensor, tf.Tenso
     return tf.ensure_shape(pixels, shape), image[..., colours:]
 
 
-def _in_levels(attack: Attack, run: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+def _in_levels(attack: Exportable, run: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
     """Spreads 0..255 over the value range, and rounds the result to levels that are still within the budget."""
     level = _level(attack)
 
     def run_in_levels(pixels: tf.Tensor) -> tf.Tensor:
         clean = tf.cast(pixels, tf.float32)
         x = clean * level + attack.value_range[0]
-        moved = clean + (run(x) - x) / level
-        if attack.norm == "inf":
-            reach = np.floor(attack.epsilon * _TOLERANCE / level)
-            return tf.saturate_cast(tf.clip_by_value(tf.round(moved), clean - reach, clean + reach), tf.uint8)
-        ball = L2Ball(clean, tf.constant([attack.epsilon / level.max()], tf.float32), 0.0, 255.0, grid=1.0)
-        return tf.cast(ball.snap(ball.project(moved)), tf.uint8)
+        # Channels may differ in the size of a level. Counting in the largest keeps all of them within the budget.
+        epsilon = tf.constant([attack.threat.epsilon * _TOLERANCE / level.max()], tf.float32)
+        allowed = AllowedSet(attack.threat, clean, epsilon, (0, 255), grid=1.0)
+        return tf.cast(allowed.snap(allowed.project(clean + (run(x) - x) / level)), tf.uint8)
 
     return run_in_levels

@@ -4,21 +4,18 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack
-from tfadv.attacks.fff import FFF
-from tfadv.attacks.nrdm import NRDM
-from tfadv.attacks.white_box import WhiteBox
-from tfadv.engine import device
-from tfadv.tasks import Detection, Pose, Segmentation, Speech
+from tfadv.serving.interface import Exportable
+from tfadv.engine.tracing import Graph
+from tfadv.tasks import Task
+from tfadv.threats import ranges
 from tfadv.victims.victim import Victim
 
 KEYWORDS = ("labels", "target", "lengths", "level", "region")
 _TAKEN = ("images", "audio", "image_bytes", "epsilon", "seed", *KEYWORDS)
-_SIDE, _SAMPLES = 224, 16000  # Of the example, along axes that may have any length.
+_SIDE, _SAMPLES = 224, 16000  # The example has these sizes along axes that may have any length.
 
 type Shape = Sequence[int | None]
 
@@ -38,9 +35,9 @@ class Inputs:
     example: dict[str, tf.Tensor]
 
 
-def describe(attack: Attack, input_signature: Any, keywords: Sequence[str] | None) -> Inputs:
+def describe(attack: Exportable, input_signature: Any, keywords: Sequence[str] | None) -> Inputs:
     """The inputs of an export, from `Attack.export`'s arguments and what the attack knows of its model."""
-    speech = isinstance(getattr(attack, "task", None), Speech)
+    speech = attack.task is not None and attack.task.audio
     attacked, keywords = "audio" if speech else "images", _keywords(attack, keywords, speech)
     others = _other_inputs(attack)
     given = _given(input_signature, [attacked, *keywords, *others])
@@ -54,15 +51,14 @@ def describe(attack: Attack, input_signature: Any, keywords: Sequence[str] | Non
             )
         specs[name], example[name] = tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, name), _fitted(value, spec)
 
-    shape = given[attacked].shape[1:] if attacked in given else _shape(attack, speech)
+    shape = given[attacked].shape[1:] if attacked in given else attack.input_shape()
     noise = _noise(attack, [size or (_SAMPLES if speech else _SIDE) for size in shape])
     add(attacked, tf.TensorSpec([None, *shape]), noise)
     for name, spec in others.items():
         add(name, spec)
-    if isinstance(attack, FFF):
-        attack._ready(tuple(shape))
-    if isinstance(attack, WhiteBox):
-        answer = _answer(attack, example[attacked], {name: example[name] for name in others})
+    attack.check_shape(example[attacked])
+    if attack.victim and attack.task:
+        answer = _answer(attack.victim, attack.task, example[attacked], {name: example[name] for name in others})
     for name in keywords:
         if name == "lengths":
             add(name, tf.TensorSpec([None], tf.int32), tf.constant(noise.shape[1:2]))
@@ -70,27 +66,25 @@ def describe(attack: Attack, input_signature: Any, keywords: Sequence[str] | Non
             add(name, tf.TensorSpec([None]))
         elif name == "region":
             add(name, tf.TensorSpec([None, *(shape[:-1] if len(shape) > 2 else shape)]))
-        else:
-            add(name, _label_spec(attack, answer), answer)
+        elif attack.task:
+            add(name, attack.task.label_spec(answer), answer)
     return Inputs(attacked, specs, example)
 
 
-def _keywords(attack: Attack, keywords: Sequence[str] | None, speech: bool) -> Sequence[str]:
-    labelled = isinstance(attack, WhiteBox)
+def _keywords(attack: Exportable, keywords: Sequence[str] | None, speech: bool) -> Sequence[str]:
+    labelled = "labels" in attack.keywords
     if keywords is None:
         return ("labels", "lengths") if speech else ("labels",) if labelled else ()
-    keywords, allowed = [keywords] if isinstance(keywords, str) else keywords, KEYWORDS if labelled else ("region",)
+    keywords = [keywords] if isinstance(keywords, str) else keywords
+    allowed = tuple(name for name in KEYWORDS if name in attack.keywords)
     if not set(keywords) <= set(allowed) or {"labels", "target"} <= set(keywords):
         choice = f"{allowed}, without both labels and target" if labelled else allowed
         raise ValueError(f"keywords for {type(attack).__name__} must be among {choice}, not {keywords!r}.")
     return keywords
 
 
-def _other_inputs(attack: Attack) -> dict[str, tf.TensorSpec | None]:
-    if not isinstance(attack, WhiteBox):
-        return {}
-    model = attack._victim._model
-    others = {name: spec for name, spec in model.inputs.items() if name != model.attacked(attack._victim.input)}
+def _other_inputs(attack: Exportable) -> dict[str, tf.TensorSpec | None]:
+    others = attack.victim.other_inputs if attack.victim else {}
     if clashes := [name for name in others if name in _TAKEN]:
         raise ValueError(f"The model has an input named {clashes[0]!r}, and so has the export. Rename the model's.")
     return others
@@ -111,62 +105,18 @@ def _given(input_signature: Any, names: list[str]) -> dict[str, tf.TensorSpec]:
     return given
 
 
-def _shape(attack: Attack, speech: bool) -> Shape:
-    """One example's shape, with `None` wherever the attack takes any size."""
-    if isinstance(attack, FFF):
-        attack._ready(None)
-        return *[None] * (attack.perturbation.ndim - 1), attack.perturbation.shape[-1]
-    if not isinstance(attack, WhiteBox):
-        return None, None, 1 if _is_for_grey(attack._original()) and np.size(attack.value_range[0]) == 1 else 3
-    victim = attack._victim
-    if shape := victim.input_shape or ((None,) if speech else None):
-        return shape
-    # Preprocessing seldom changes the shape. Where it does, or the model is a function, a past call tells.
-    behind, called = victim.model_input_shape, attack._graph.first_shape
-    if called is not None and not (behind and called[1:].is_compatible_with(behind)):
-        return tuple(called[1:])
-    if behind:
-        return behind
-    raise ValueError(
-        "The model does not tell what shape it takes. Pass input_signature=[tf.TensorSpec([None, 224, 224, 3])], with "
-        "None for axes of any length, or call the attack once first."
-    )
-
-
-def _is_for_grey(attack: Attack) -> bool:
-    """Whether the network that the attack holds is known to take one channel."""
-    if isinstance(attack, WhiteBox):
-        shape = attack._victim.input_shape or attack._victim.model_input_shape
-    else:
-        features = attack.get_config()["features"] if isinstance(attack, NRDM) else None
-        shape = Victim(features).input_shape if isinstance(features, keras.Layer) else None
-    return shape is not None and shape[-1:] == (1,)
-
-
-def _noise(attack: Attack, shape: list[int]) -> tf.Tensor:
-    low, high = np.array(attack.value_range)
+def _noise(attack: Exportable, shape: list[int]) -> tf.Tensor:
+    low, high = ranges.for_scaling(attack.value_range, np.array([0, 1]))
     return tf.constant(low + (high - low) * np.random.default_rng(0).uniform(0.25, 0.75, [1, *shape]), tf.float32)
 
 
-def _answer(attack: WhiteBox, x: tf.Tensor, others: dict[str, tf.Tensor]) -> tf.Tensor:
+def _answer(victim: Victim, task: Task, x: tf.Tensor, others: dict[str, tf.Tensor]) -> tf.Tensor:
     """The model's own prediction, which shows what labels look like."""
-    victim, task = attack._victim, attack.task
     victim.prepare(x, others)
-    if victim.opaque:
+    if victim.reveals != "gradients":
         raise ValueError("The model leaves TensorFlow, and a server cannot call Python.")
-    predict = device.Graph(lambda x: task.predict(task.run(victim.bind(others), x)))
+    predict = Graph(lambda x: task.predict(task.run(victim.bind(others), x)))
     return predict(tf.cast(x, tf.float32))
-
-
-def _label_spec(attack: Any, answer: tf.Tensor) -> tf.TensorSpec:
-    shape = list(answer.shape)
-    if isinstance(attack.task, Pose):
-        shape[-1] = 3 if attack.task.head else 4
-    elif isinstance(attack.task, Detection):
-        shape[1] = None
-    elif isinstance(attack.task, Segmentation):
-        shape[1:] = None, None
-    return tf.TensorSpec(shape, answer.dtype)
 
 
 def _fitted(value: tf.Tensor | None, spec: tf.TensorSpec) -> tf.Tensor:

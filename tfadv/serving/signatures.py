@@ -1,19 +1,16 @@
 """The functions that an export offers."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack
-from tfadv.attacks.white_box import WhiteBox
-from tfadv.engine import device
-from tfadv.engine.tensors import require
+from tfadv.serving.interface import Exportable
+from tfadv.engine import hardware
+from tfadv.core.tensors import require
 from tfadv.serving import encoded
-from tfadv.serving.checks import after_checks
+from tfadv.victims.graph.operations import after_checks
 from tfadv.serving.inputs import KEYWORDS, Inputs
 
 DEFAULT, ENCODED, PER_EXAMPLE = "serving_default", "encoded", "per_example"
@@ -25,18 +22,18 @@ class Signature(NamedTuple):
     """A concrete function, and a request to warm it up with."""
 
     function: Any
-    warm_up: Request | None  # `None` if every request would be refused.
+    warm_up: Request | None  # It is `None` if every request would be refused.
 
 
-def trace(attack: Attack, inputs: Inputs, xla: bool) -> dict[str, Signature]:
+def trace(attack: Exportable, inputs: Inputs, xla: bool) -> dict[str, Signature]:
     """The export's signatures by name."""
-    spec = inputs.specs[inputs.attacked]
+    attack, spec = attack.copy_for_export(), inputs.specs[inputs.attacked]
 
     def run(x: tf.Tensor, rest: Request) -> tf.Tensor:
         keywords = {name: part for name, part in rest.items() if name in (*KEYWORDS, "epsilon", "seed")}
         if others := {name: part for name, part in rest.items() if name not in keywords}:
-            assert isinstance(attack, WhiteBox)
-            return attack({attack._victim.input: x, **others}, **keywords)[attack._victim.input]
+            assert attack.victim
+            return attack({attack.victim.input: x, **others}, **keywords)[attack.victim.input]
         return attack(x, **keywords)
 
     def on_tensors(x: tf.Tensor, rest: Request) -> Request:
@@ -52,14 +49,14 @@ def trace(attack: Attack, inputs: Inputs, xla: bool) -> dict[str, Signature]:
 
     rest = {name: part for name, part in inputs.specs.items() if name != inputs.attacked}
     rest_example = {name: inputs.example[name] for name in rest}
-    own = {"epsilon": tf.constant([attack.epsilon]), "seed": tf.constant([attack.seed], tf.int64)}
+    own = {"epsilon": tf.constant([attack.threat.epsilon]), "seed": tf.constant([attack.seed], tf.int64)}
     own_specs = {name: tf.TensorSpec([None], part.dtype, name) for name, part in own.items()}
-    with _own_graph(attack), device.tracing_for(device.current() if xla else device.Device.SERVER):
+    with hardware.tracing_for(hardware.current() if xla else hardware.Device.SERVER):
         signatures = {
             DEFAULT: Signature(_trace(on_tensors, spec, rest), inputs.example),
             PER_EXAMPLE: Signature(_trace(on_tensors, spec, rest | own_specs), inputs.example | own),
         }
-        if inputs.attacked == "images" and encoded.takes_files(spec):
+        if inputs.attacked == "images" and encoded.takes_files(attack, spec):
             example = {"image_bytes": encoded.to_file(attack, inputs.example["images"][0])[None], **rest_example}
             function = _trace(on_files, tf.TensorSpec([None], tf.string, "image_bytes"), rest)
             signatures[ENCODED] = Signature(function, example if encoded.changes_files(attack) else None)
@@ -86,20 +83,3 @@ def _trace(answer: Callable[[tf.Tensor, Request], Request], first: tf.TensorSpec
     return tf.function(serve, autograph=False).get_concrete_function(**specs)
 
 
-@contextlib.contextmanager
-def _own_graph(attack: Attack) -> Iterator[None]:
-    """Keeps the export's traces apart from the live layer's."""
-
-    def search(*args: Any) -> tf.Tensor:
-        # A generator's weights become constants, for which oneDNN has far faster convolutions.
-        with tf.init_scope():
-            values = [(weight, weight.numpy()) for weight in attack.network.weights]
-        with keras.StatelessScope(values):
-            return attack._search(*args)
-
-    live = attack._graph
-    attack._graph = device.Graph(search if isinstance(attack, keras.Model) else attack._search)
-    try:
-        yield
-    finally:
-        attack._graph = live

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.tasks.drawing import Names
-from tfadv.victims.logits import Model
+from tfadv.tasks.intervals import bootstrap
+from tfadv.victims.graph.logits import Model
 
 
 class Terms(NamedTuple):
@@ -33,11 +34,29 @@ class Task(abc.ABC):
         stops_early: promises that `read_labels` returns only dense tensors with the batch first, so that finished
             examples can be dropped from a batch.
         on_request: the metrics that a report holds only if they are asked for or attacked.
+        kind: the layout of data files that the task reads, as `tfadv.data` names it.
+        spatial_labels: whether labels refer to places in an image, which must then not move under them.
+        pixel_outputs: whether outputs count in input pixels, so that the input must not be resized on its way in.
+        audio: whether inputs are clips, whose labels are text, and which end in zeros if they are padded.
     """
 
     higher_is_better: ClassVar[bool] = True
     stops_early: ClassVar[bool] = False
     on_request: ClassVar[tuple[str, ...]] = ()
+    kind: ClassVar[str | None] = None
+    spatial_labels: ClassVar[bool] = True
+    pixel_outputs: ClassVar[bool] = False
+    audio: ClassVar[bool] = False
+
+    @property
+    def picks_one_class(self) -> bool:
+        """Whether outputs are logits `(batch, 1, classes)`, and an example is simply right or wrong."""
+        return False
+
+    @property
+    def total_failure(self) -> float | None:
+        """The metric of an example that is wholly wrong; `None` for an error that has no such value."""
+        return 0.0 if self.higher_is_better else None
 
     def run(self, model: Model, x: tf.Tensor | None) -> Any:
         """Calls the model, and brings its outputs into the form that the other methods take."""
@@ -46,6 +65,28 @@ class Task(abc.ABC):
     def read_labels(self, labels: tf.Tensor, outputs: Any) -> Any:
         """Checks users' labels, and brings them into one form."""
         return tf.reshape(tf.cast(labels, tf.float32), tf.shape(outputs))
+
+    def labels_need_outputs(self, outputs: Any) -> bool:
+        """False if `read_labels` needs only the shape of such outputs, which spares an attack one run of the model."""
+        return True
+
+    def check_label(self, label: Any) -> Any:
+        """One example's label from a data set, as NumPy or bytes."""
+        if isinstance(label, str | bytes):
+            raise ValueError(f"The label {label!r} is text. Give class indices, or a Speech task for transcripts.")
+        return np.asarray(label)
+
+    def label_shape(self, label: Any) -> tuple[int, ...]:
+        """What the labels of a batch must have in common for `stack_labels`."""
+        return np.shape(label)
+
+    def stack_labels(self, labels: list[Any]) -> tf.Tensor:
+        """Makes a batch of what `check_label` returned."""
+        return tf.convert_to_tensor(labels if self.audio else np.stack(labels))
+
+    def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
+        """The labels that an export takes, given a batch from `predict`."""
+        return tf.TensorSpec(answers.shape, answers.dtype)
 
     @abc.abstractmethod
     def predict(self, outputs: Any) -> tf.Tensor:
@@ -68,6 +109,14 @@ class Task(abc.ABC):
         total = tf.constant(np.sum(statistics, 0, dtype=np.float64))
         return {name: float(value) for name, value in self.metrics(total).items()}
 
+    def intervals(self, statistics: np.ndarray) -> dict[str, tuple[float, float]]:
+        """Each metric's 95% interval over the choice of examples. By default it comes from a bootstrap."""
+        return bootstrap(self, statistics, adds_up=type(self).pool is Task.pool)
+
+    def constant_answer(self, statistics: np.ndarray) -> float | None:
+        """The attacked metric of the best answer that ignores the input, as far as the statistics tell it."""
+        return self.total_failure
+
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         """The metric of each class that has something to score, from the examples' stacked rows."""
         return {}
@@ -85,6 +134,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def loss(self, outputs: Any, labels: Any) -> tf.Tensor:
         """Each example's usual training loss, which PGD ascends."""
+
+    def steady_loss(self, outputs: Any, labels: Any) -> tf.Tensor:
+        """A rising function of the loss that can be compared from one step to the next, which APGD ascends."""
+        return self.loss(outputs, labels)
+
+    def margin(self, outputs: Any, labels: Any) -> tf.Tensor:
+        """A smooth measure that rises as an example nears failure. Square ascends it, and the checks compare it."""
+        return self.loss(outputs, labels)
 
     @abc.abstractmethod
     def terms(self, outputs: Any, labels: Any, targeted: bool) -> Terms:

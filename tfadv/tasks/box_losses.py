@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfadv.engine.tensors import count, divide_by
+from tfadv.core.tensors import count, divide_by
 from tfadv.tasks import choices
 from tfadv.tasks.average_precision import THRESHOLDS
 from tfadv.tasks.base import Terms

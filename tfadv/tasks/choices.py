@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfadv.engine.tensors import require
+from tfadv.core.tensors import require
 
 IMPOSSIBLE = -1e30  # A score below every real one that still takes part in arithmetic.
 

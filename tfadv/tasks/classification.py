@@ -7,15 +7,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.engine.tensors import axis_size, count, require
+from tfadv.core.tensors import axis_size, count, require
 from tfadv.tasks import choices, drawing
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric, shares
-from tfadv.victims.logits import Model, binary_logits, class_logits
+from tfadv.tasks.intervals import wilson
+from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
 _LARGEST = 1e18  # Infinite logits would make scores NaN. The square of this is still finite.
 _RIVALS = 10
 _REACH = 1e3  # A rival this many times as far behind as the first, such as a masked class, would swamp the scale.
-_RANK_DECAY = 0.5  # What a rival counts, beside the one just ahead of it.
+_RANK_DECAY = 0.5  # Each rival counts this share of the one just ahead of it.
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -36,14 +37,23 @@ class Classification(Task):
 
     stops_early: ClassVar[bool] = True
     on_request: ClassVar[tuple[str, ...]] = ("top5",)
+    kind: ClassVar[str] = "classification"
+    spatial_labels: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_metric(self.metric, ("top1",) if self.multi_label else ("top1", "top5"))
 
+    @property
+    def picks_one_class(self) -> bool:
+        return not self.multi_label
+
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         outputs = model(x)
+        if isinstance(outputs, dict):
+            raise ValueError("The model returns boxes. Give task=tfadv.tasks.Detection().")
         if any(size != 1 for size in outputs.shape[1:-1]):
-            raise ValueError(f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task.")
+            likely = {3: "Speech", 4: "Segmentation or Pose"}.get(outputs.shape.rank, "one of your own")
+            raise ValueError(f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task: {likely}.")
         if self.metric == "top5" and (outputs.shape.rank == 1 or (outputs.shape[-1] or 6) <= 5):
             raise ValueError("With five classes or fewer, top5 is always 1. Attack top1.")
         if self.multi_label or outputs.shape.rank == 1 or outputs.shape[-1] == 1:
@@ -55,8 +65,15 @@ class Classification(Task):
 
     def read_labels(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         batch, units, classes = tf.unstack(tf.shape(outputs))
+        if not self.multi_label and self.from_logits is None and (outputs.shape[-1] or 0) > 2:
+            # Several rows of logits never all have a length of 1 by chance.
+            is_unit = tf.abs(tf.norm(outputs, axis=-1) - 1) < 1e-5
+            is_embedding = (batch > 1) & tf.reduce_all(is_unit)
+            require(~is_embedding, not_a_classifier("The model's outputs have a length of 1, as embeddings do"))
         labels = tf.reshape(tf.cast(labels, tf.float32), [batch, -1])
         width = tf.shape(labels)[1]
+        are_shares = (width > 1) & tf.reduce_all(labels >= 0) & (tf.abs(tf.reduce_sum(labels, 1, keepdims=True) - 1) < 0.01)
+        require(are_shares | (labels % 1 == 0), not_a_classifier("The labels hold fractions"))
         if self.multi_label:
             require(width == units, "Each example needs {} zeros and ones, but has {} labels.", units, width)
             return choices.class_indices(labels, classes)
@@ -69,12 +86,15 @@ class Classification(Task):
         indices = tf.where(width == 1, labels[:, 0], tf.cast(tf.argmax(labels, 1), tf.float32))
         return choices.class_indices(indices[:, None], classes)
 
+    def labels_need_outputs(self, outputs: tf.Tensor) -> bool:
+        return type(self).read_labels is not Classification.read_labels or not outputs.shape[1:].is_fully_defined()
+
     def predict(self, outputs: tf.Tensor) -> tf.Tensor:
         best = tf.argmax(outputs, -1, tf.int32)
         return best if self.multi_label else best[:, 0]
 
     def statistics(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Right and all for both metrics; then the true class, or whether each of several labels is right."""
+        """Right and all for both metrics; then the labels; then, for several labels, whether each is right."""
         right, wrong = choices.split(outputs, labels)
         hits = tf.argmax(outputs, -1, tf.int32) == labels
         top1 = count(hits, 1)
@@ -83,7 +103,8 @@ class Classification(Task):
         if not self.multi_label:  # Ties, as among saturated probabilities, count against the model.
             second |= count(wrong >= right[..., None], -1) < 5
         counts = tf.stack([top1, units, count(second, 1), tf.ones_like(units)], 1)
-        return tf.concat([counts, tf.cast(hits if self.multi_label else labels, tf.float32)], 1)
+        details = (labels, hits) if self.multi_label else (labels,)
+        return tf.concat([counts, *(tf.cast(part, tf.float32) for part in details)], 1)
 
     def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
         first, second = statistics[..., 0] / statistics[..., 1], statistics[..., 2] / statistics[..., 3]
@@ -91,9 +112,23 @@ class Classification(Task):
             return {"accuracy": first, "exact_match": second}
         return attacked_first({"top1": first, "top5": second}, self.metric)
 
+    def intervals(self, statistics: np.ndarray) -> dict[str, tuple[float, float]]:
+        if self.multi_label:
+            return super().intervals(statistics)
+        return {name: wilson(share, len(statistics)) for name, share in self.pool(statistics).items()}
+
+    def constant_answer(self, statistics: np.ndarray) -> float:
+        labels = statistics[:, 4:]
+        if self.multi_label:
+            yes = labels[:, : labels.shape[1] // 2].mean(0, dtype=np.float64)
+            return float(np.maximum(yes, 1 - yes).mean())
+        counts = np.sort(np.bincount(labels[:, 0].astype(int)))
+        return float(counts[-5 if self.metric == "top5" else -1 :].sum() / len(labels))
+
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         if self.multi_label:
-            return dict(enumerate(statistics[:, 4:].mean(0, dtype=np.float64).tolist()))
+            _, hits = np.split(statistics[:, 4:], 2, 1)
+            return dict(enumerate(hits.mean(0, dtype=np.float64).tolist()))
         classes, right = statistics[:, 4].astype(int), statistics[:, 2 if self.metric == "top5" else 0]
         return shares(np.bincount(classes, right), np.bincount(classes))
 
@@ -105,6 +140,19 @@ class Classification(Task):
 
     def loss(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(choices.cross_entropy(outputs, labels), 1)
+
+    def steady_loss(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self.multi_label:
+            return self.loss(outputs, labels)
+        right, wrong = choices.split(outputs, labels)
+        return (tf.reduce_logsumexp(wrong, -1) - right)[:, 0]
+
+    def margin(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """By how much the rival that must win leads the labelled class."""
+        if self.multi_label:
+            return self.loss(outputs, labels)
+        right, wrong = choices.split(outputs, labels)
+        return (tf.math.top_k(wrong, 5 if self.metric == "top5" else 1).values[..., -1] - right)[:, 0]
 
     def terms(self, outputs: tf.Tensor, labels: tf.Tensor, targeted: bool) -> Terms:
         if self.multi_label or (targeted and self.metric == "top1"):
@@ -119,3 +167,11 @@ class Classification(Task):
         rank = tf.range(tf.shape(gap)[1], dtype=tf.float32)
         competes = (gap[:, :1] <= 0) & (gap >= _REACH * gap[:, :1])
         return Terms(gap, tf.where(competes | (rank == 0), _RANK_DECAY**rank, 0.0))
+
+
+def not_a_classifier(sign: str) -> str:
+    """The message for a model or labels that show this `sign` of belonging to another task."""
+    return (
+        f"{sign}, but the task is classification. A regressor or an embedding needs a task of your own, which "
+        "docs/custom-task.md shows. If the model is a classifier, give task=tfadv.tasks.Classification(from_logits=True)."
+    )

@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageDraw
 
-from tfadv.engine.tensors import count, require
+from tfadv.core.tensors import count, require
 from tfadv.tasks import average_precision, box_losses, choices, drawing
 from tfadv.tasks.average_precision import PER_CLASS, THRESHOLDS
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
-from tfadv.tasks.box_logits import box_logits
+from tfadv.victims.graph.box_logits import box_logits
 from tfadv.tasks.boxes import Candidates, Detections, Truths, front, pick, resized
 from tfadv.tasks.choices import IMPOSSIBLE
-from tfadv.victims.logits import Model
+from tfadv.victims.graph.logits import Model
 
 _FORMATS = tuple(prefix + name for prefix in ("", "rel_") for name in ("xyxy", "yxyx", "xywh", "center_xywh"))
 _RELATIVE = 1.5  # Coordinates that all lie below this are shares of the image, and not pixels.
@@ -50,6 +50,9 @@ class Detection(Task):
     nms_iou: float | None = 0.5
     min_score: float = 0.001
     max_boxes: int = 300
+
+    kind: ClassVar[str] = "detection"
+    pixel_outputs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_metric(self.metric, ("map", "ap50"))
@@ -119,6 +122,21 @@ class Detection(Task):
         require((crowd == 0) | (crowd == 1), "The labels' sixth column marks crowds, and must be 0 or 1.")
         self._check_room(real, "true boxes")
         return box_losses.anchored(outputs, Truths(boxes, classes, tf.reduce_any(crowd > 0, -1)), self.threshold)
+
+    def check_label(self, label: Any) -> np.ndarray:
+        boxes = super().check_label(label).astype(np.float32)
+        return boxes if boxes.size else np.zeros((0, 5), np.float32)
+
+    def label_shape(self, label: Any) -> tuple[int, ...]:
+        return np.shape(label)[1:]
+
+    def stack_labels(self, labels: list[Any]) -> tf.Tensor:
+        most = max(1, *map(len, labels))
+        padded = [np.pad(boxes, [(0, most - len(boxes)), (0, 0)], constant_values=-1) for boxes in labels]
+        return super().stack_labels(padded)
+
+    def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
+        return tf.TensorSpec([None, None, 5])
 
     def _check_room(self, real: tf.Tensor, what: str) -> None:
         most = tf.cast(tf.reduce_max(count(real, 1)), tf.int32)

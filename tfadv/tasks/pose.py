@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageDraw
 
-from tfadv.engine.tensors import axis_size, require
+from tfadv.core.tensors import axis_size, require
 from tfadv.tasks import drawing
 from tfadv.tasks.base import Task, Terms, shares
 from tfadv.tasks.choices import IMPOSSIBLE
-from tfadv.victims.logits import Model, before_activation
+from tfadv.victims.graph.logits import Model, before_activation
 
 # Chains of joints in LSP, MPII and COCO, by the number of joints.
 _CHAINS = {
@@ -65,6 +65,7 @@ class Pose(Task):
     skeleton: Sequence[Sequence[int]] | None = None
 
     stops_early: ClassVar[bool] = True
+    kind: ClassVar[str] = "pose"
 
     def __post_init__(self) -> None:
         if self.head is not None and len(set(self.head)) != 2:
@@ -123,6 +124,9 @@ class Pose(Task):
         squared = tf.reduce_sum((outputs.centres - places[:, :, None]) ** 2, -1)
         near = squared < (self.threshold * size[:, None, None]) ** 2
         return Joints(squared, near, visible, visible & (size[:, None] > 0))
+
+    def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
+        return tf.TensorSpec([*answers.shape[:-1], 3 if self.head else 4])
 
     def predict(self, outputs: Heatmaps) -> tf.Tensor:
         places = tf.gather(outputs.centres, tf.argmax(outputs.scores, -1))

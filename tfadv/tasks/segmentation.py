@@ -1,17 +1,17 @@
 """Semantic segmentation."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from tfadv.engine.tensors import axis_size, count, require
+from tfadv.core.tensors import axis_size, count, require
 from tfadv.tasks import choices, drawing
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric, shares
-from tfadv.victims.logits import Model, binary_logits, class_logits
+from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -31,6 +31,8 @@ class Segmentation(Task):
     ignore_class: int | None = None
     metric: str = "miou"
     from_logits: bool | None = None
+
+    kind: ClassVar[str] = "segmentation"
 
     def __post_init__(self) -> None:
         check_metric(self.metric, ("miou", "pixel_accuracy"))
@@ -59,6 +61,9 @@ class Segmentation(Task):
             labels = tf.where(depth == 1, labels[..., 0], tf.cast(tf.argmax(labels, -1), tf.float32))
         advice = " If it marks pixels to skip, pass it as ignore_class=. If it is foreground, make it 1."
         return tf.where(blank, -1, choices.class_indices(labels, classes, self.ignore_class, advice))
+
+    def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
+        return tf.TensorSpec([None, None, None], answers.dtype)
 
     def predict(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.argmax(outputs, -1, tf.int32)
@@ -92,6 +97,11 @@ class Segmentation(Task):
         miou = tf.reduce_sum(iou, -1) / tf.cast(count(counted, -1), iou.dtype)
         accuracy = tf.reduce_sum(right, -1) / tf.reduce_sum(labelled, -1)
         return attacked_first({"miou": miou, "pixel_accuracy": accuracy}, self.metric)
+
+    def constant_answer(self, statistics: np.ndarray) -> float:
+        """That of calling every pixel the commonest class."""
+        areas = statistics[:, 1].sum(0, dtype=np.float64)
+        return float(areas.max() / areas.sum() / (np.count_nonzero(areas) if self.metric == "miou" else 1))
 
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         """Each class's IoU, or its share of right pixels if pixel accuracy is attacked."""

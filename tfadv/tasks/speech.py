@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.engine.tensors import require
+from tfadv.core.tensors import require
 from tfadv.io.audio import FULL_SCALE
 from tfadv.tasks import choices, drawing
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
-from tfadv.victims.logits import Model, class_logits
+from tfadv.victims.graph.logits import Model, class_logits
 
 _SPACES = (" ", "|")
-_OTHER_FRAMES = 0.3  # What a frame is worth, beside one that could split a word.
+_OTHER_FRAMES = 0.3  # A frame that cannot split a word counts this share of one that can.
 
 
 class Transcripts(NamedTuple):
@@ -44,6 +44,9 @@ class Speech(Task):
     from_logits: bool | None = None
 
     higher_is_better: ClassVar[bool] = False
+    kind: ClassVar[str] = "speech"
+    spatial_labels: ClassVar[bool] = False
+    audio: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_metric(self.metric, ("wer", "cer"))
@@ -53,6 +56,13 @@ class Speech(Task):
         object.__setattr__(self, "vocabulary", tuple(map(str, vocabulary)))
         if sum(len(token) > 1 and token[0] not in "<[" for token in self.vocabulary) > 1:  # One may be the blank.
             raise ValueError("The vocabulary must hold single characters and <special> tokens, and not subwords.")
+
+    @property
+    def total_failure(self) -> float:
+        return 1.0
+
+    def check_label(self, label: Any) -> Any:
+        return label.encode() if isinstance(label, str) else label if isinstance(label, bytes) else np.asarray(label)
 
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         """Returns log-probabilities, with the blank moved to the end."""

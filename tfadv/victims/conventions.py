@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfadv.victims import keras_cv_hub
-from tfadv.victims.inlining import to_integers
-
-_HOLD_OTHER_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+from tfadv.victims.graph.inlining import to_integers
+from tfadv.victims.graph.keras_internals import input_structure, is_layer
+from tfadv.victims.graph.saved_models import drop_dead_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,21 +72,6 @@ def signature(loaded: Any, name: str | None = None) -> Any:
     return loaded.signatures[name]
 
 
-def is_layer(model: Any) -> bool:
-    """Whether this is a layer or a model of Keras 2 or 3."""
-    return hasattr(type(model), "_flatten_layers")
-
-
-def is_stock(model: Any) -> bool:
-    """Whether this is a built model of Keras's own layers. It can be traced, and hides nothing in a function call."""
-    if not isinstance(model, keras.Layer) or not model.built:
-        return False
-    layers = model._flatten_layers()
-    parts = [*map(type, layers), *filter(None, (getattr(layer, "activation", None) for layer in layers))]
-    own = all(getattr(part, "__module__", "").startswith("keras.src.") for part in parts)
-    return own and not any(type(layer).__name__ in _HOLD_OTHER_CODE for layer in layers)
-
-
 def _convert(value: Any, spec: tf.TensorSpec | None) -> Any:
     if spec is None:
         return value
@@ -105,8 +89,7 @@ def _one_argument(values: dict[Any, Any]) -> Any:
 
 
 def _concrete(function: Any) -> Convention:
-    # A signature whose SavedModel was dropped still holds the weights, but TensorFlow refuses to trace it.
-    function.graph._weak_variables = [variable for variable in function.graph._weak_variables if variable() is not None]
+    drop_dead_variables(function)
     structure = function.structured_input_signature
     leaves = tf.nest.flatten(structure)
     keywords = {id(spec): key for key, spec in structure[1].items()}
@@ -126,7 +109,7 @@ def _concrete(function: Any) -> Convention:
 
 def _layer(model: Any) -> Convention:
     tensors = getattr(model, "inputs", None) or []
-    structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+    structure = input_structure(model)
     named = dict(structure) if isinstance(structure, Mapping) else {tensor.name: tensor for tensor in tensors}
     inputs = {name: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for name, tensor in named.items()}
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.victims.logits import binary_logits, class_logits
+from tfadv.victims.graph.logits import binary_logits, class_logits
 from tfadv.victims.victim import Victim
 
 
@@ -24,8 +24,8 @@ class Ensemble(keras.layers.Layer):
 
     def __init__(self, models: Sequence[Any], shares: Sequence[float] | None = None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self._members = tuple(Victim(model) for model in models)
-        self._tracked = [member.model for member in self._members]  # So that their weights are saved.
+        self._members = tuple(Victim.of(model) for model in models)
+        self._tracked = [member.model for member in self._members]  # Keras saves the weights of what it tracks.
         weights = np.ones(len(models)) if shares is None else np.asarray(shares, float)
         if weights.shape != (len(models),) or not (weights >= 0).all() or not weights.sum() > 0:
             raise ValueError("An ensemble needs at least one model, and one share of at least 0 for each.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfadv.engine.tensors import require
+from tfadv.core.tensors import require
 
 
 def needs_more_than_a_call(model: Any) -> bool:

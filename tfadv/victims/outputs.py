@@ -18,7 +18,7 @@ def read(outputs: Any, output: str | int | None, names: Sequence[str] = ()) -> O
         if all(isinstance(one, Mapping) and "boxes" in one for one in outputs):
             return _padded([_detections(one) for one in outputs])
         if isinstance(outputs, list) and not any(tf.is_tensor(one) or np.ndim(_host(one)) > 1 for one in outputs):
-            return _float(outputs)  # A row for each example.
+            return _float(outputs)  # The list holds a row for each example.
     if output is None and isinstance(outputs, Mapping) and "boxes" in outputs:
         return {name: _float(value, _PADDING[name]) for name, value in _detections(outputs).items()}
     tensors = list(outputs.values()) if isinstance(outputs, Mapping) else tf.nest.flatten(outputs)
@@ -28,6 +28,11 @@ def read(outputs: Any, output: str | int | None, names: Sequence[str] = ()) -> O
     if chosen not in offered:
         raise ValueError(f"Choose one of the model's outputs {list(offered)} with output=; got {output!r}.")
     return read(offered[chosen], None) if isinstance(offered[chosen], Mapping) else _float(offered[chosen])
+
+
+def are_labels(answers: Any) -> bool:
+    """Whether a model returned one class index for each example, and no scores."""
+    return getattr(answers, "ndim", 0) == 1 and np.asarray(_host(answers)).dtype.kind in "biu"
 
 
 def lasting_shapes(outputs: Outputs) -> Any:
@@ -61,7 +66,7 @@ def _padded(images: list[dict[str, Any]]) -> dict[str, tf.Tensor]:
 
 
 def _host(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "detach") else value  # A tensor of PyTorch's.
+    return value.detach().cpu() if hasattr(value, "detach") else value  # PyTorch's tensors have this method.
 
 
 def _float(value: Any, padding: int = 0) -> tf.Tensor:

@@ -1,19 +1,23 @@
 """A user's model or function, held where Keras does not track it."""
 
-import contextlib
-import functools
+import copy
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, Self
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.victims import fingerprints, outputs
-from tfadv.victims.conventions import Convention, convention, is_stock
-from tfadv.victims.fixed_batch import in_batches
-from tfadv.victims.inlining import inline
+from tfadv.core.arguments import restore
+from tfadv.core.tensors import take
+from tfadv.victims import keras_models, outputs
+from tfadv.victims.conventions import Convention, convention
+from tfadv.victims.graph import inlining, keras_internals, operations
+from tfadv.victims.graph.fixed_batch import in_batches
 from tfadv.victims.outputs import Outputs
+from tfadv.victims.staleness import Revision
+
+type Others = Mapping[str, Any]
 
 
 class Victim:
@@ -32,7 +36,8 @@ class Victim:
         input: the name of the attacked input, if the model has several. `bind` gives the others.
 
     Attributes:
-        opaque: whether `prepare` has found that the model cannot be traced. It then has no gradient.
+        reveals: what an attacker gets from the model, as `prepare` has found: its gradients, only its scores because
+            it cannot be traced, or only the labels that it picks.
     """
 
     def __init__(
@@ -44,18 +49,37 @@ class Victim:
     ) -> None:
         self.model, self.preprocess = restore(model), restore(preprocess)
         self.output, self.input = output, input
-        self.opaque = False
+        self.reveals: Literal["gradients", "scores", "labels"] = "gradients"
+        keras_models.refuse_stateful(self.model)
         self._convention = convention(self.model)
         self._preprocess = None if self.preprocess is None else convention(self.preprocess)
-        self._tracers = [tf.function(self._compute, autograph=autograph) for autograph in (False, True)]
+        self._defense: Callable[[tf.Tensor], tf.Tensor] = lambda x: x
         self._batch_size = spec.shape[0] if (spec := self._model_spec) is not None and spec.shape.rank else None
-        self._prepared: Any = None  # The specs of the batch that `prepare` saw.
-        self._shapes: Any = None  # Those of the outputs, where the graph cannot tell.
-        self._to_argument: Callable[[Any], Any] = np.array
-        if isinstance(model, Victim) and all(option is None for option in (preprocess, output, input)):
-            self.__dict__ = model.__dict__
-        elif input is not None:
+        self._output_shapes: Any = None  # They are kept only where the graph cannot tell them.
+        self._to_argument: Callable[[Any], Any] | None = None  # It is set for a model that must be called in Python.
+        self._tracers: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._revision: Revision | None = None
+        self._is_snapshot = self._writes_weights = False
+        if input is not None:
             self._model.attacked(input)
+
+    @classmethod
+    def of(cls, model: Any, *options: Any) -> "Victim":
+        """The same as the constructor, but a model that is a victim already is returned as it is."""
+        is_ready = isinstance(model, Victim) and all(option is None for option in options)
+        return model if is_ready else cls(model, *options)
+
+    def snapshot(self) -> "Victim":
+        """A victim for one job, during which the model does not change. It traces the model anew, and only once."""
+        fresh = Victim(self.model, self.preprocess, self.output, self.input)
+        fresh._is_snapshot = True
+        return fresh
+
+    def behind(self, defense: Callable[[tf.Tensor], tf.Tensor]) -> Self:
+        """The same victim, with `defense` applied to every input first."""
+        defended = copy.copy(self)
+        defended._defense = defense
+        return defended
 
     @property
     def name(self) -> str:
@@ -68,6 +92,12 @@ class Victim:
         return list(self._model.inputs)
 
     @property
+    def other_inputs(self) -> dict[str, tf.TensorSpec | None]:
+        """The spec, where it is known, of each input that is not attacked."""
+        attacked = self._model.attacked(self.input)
+        return {name: spec for name, spec in self._model.inputs.items() if name != attacked}
+
+    @property
     def input_shape(self) -> tuple[int | None, ...] | None:
         """One example's shape, with `None` where any size will do. It is not known behind a preprocessing function."""
         return _example_shape(self._model_spec if self._preprocess is None else self._preprocess_spec)
@@ -78,38 +108,57 @@ class Victim:
         return _example_shape(self._model_spec)
 
     @property
+    def likely_input_shape(self) -> tuple[int | None, ...] | None:
+        """The first of those two that is known. Preprocessing seldom changes the shape."""
+        return self.input_shape or self.model_input_shape
+
+    @property
     def takes_any_length(self) -> bool:
         """False if the model is known to need one size along its first axis after the batch."""
-        shape = self.input_shape or self.model_input_shape
-        return not shape or shape[0] is None
+        return not self.likely_input_shape or self.likely_input_shape[0] is None
+
+    def is_same(self, other: "Victim") -> bool:
+        """Whether both hold one model, with the same preprocessing, input and output."""
+        options = [(victim.preprocess, victim.output, victim.input) for victim in (self, other)]
+        return self.model is other.model and options[0] == options[1]
+
+    def padding(self, x: tf.Tensor) -> tf.Tensor | None:
+        """True where the model masks its input as padding; `None` for a model that does not."""
+        find = keras_models.padding_rule(self.model, self.input)
+        return find and find(x if self._preprocess is None else self._preprocess(x))
 
     def __call__(self, x: tf.Tensor) -> Outputs:
         return self._run(x, {})
 
-    def bind(self, others: Mapping[str, tf.Tensor]) -> Callable[[tf.Tensor], Outputs]:
+    def bind(self, others: Others) -> Callable[[tf.Tensor], Outputs]:
         """The model as a function of the attacked input alone. `others` are its other inputs, each batch first."""
-        return functools.partial(self._run, others=dict(others))
 
-    def prepare(self, x: Any, others: Mapping[str, Any] | None = None) -> None:
+        def run(x: tf.Tensor) -> Outputs:
+            # A task may probe the model with a batch of another size, for which the other inputs are repeated.
+            rows = tf.range(tf.shape(x)[0])
+            return self._run(x, {name: take(part, rows % tf.shape(part)[0]) for name, part in _tensors(others).items()})
+
+        return run
+
+    def prepare(self, x: Any, others: Others | None = None) -> None:
         """Finds out from a small batch how the model can run in a graph. If it cannot be traced, Python is called."""
         x, others = tf.cast(x, tf.float32), _tensors(others or {})
-        self.opaque, self._shapes = False, None
+        self.reveals, self._output_shapes, self._to_argument = "gradients", None, None
         self._model.attacked(self.input)
         if self._is_stock:
             return
         for size in [self._batch_size] if self._batch_size else [None, 1]:  # Some code needs to know the batch size.
-            specs = _specs((x, others), size)
             try:
-                trace = self._trace(*specs)
-            except Exception:  # If the fault is the model's own, it is raised again below, free of tracing's noise.
+                trace = self._trace(*_specs((x, others), size))
+            except Exception:  # If the fault is the model's own, the Python call below raises it without tracing's noise.
                 continue
-            if trace.inputs[0].consumers():
-                self._batch_size, self._prepared = size, specs
+            if operations.uses_first_input(trace):
+                self._batch_size = size
                 if any(tensor.shape.rank is None for tensor in trace.outputs):
-                    self._shapes = outputs.lasting_shapes(self._run(x, others))
+                    self._output_shapes = outputs.lasting_shapes(self._run(x, others))
                 return
-        self._shapes = outputs.lasting_shapes(self._first_python_call(x, others))
-        self.opaque = True
+        self.reveals = "scores"
+        self._output_shapes = outputs.lasting_shapes(self._first_python_call(x, others))
 
     def classes(self, x: tf.Tensor) -> int | None:
         """The number of classes or joints that the model scores on such an input; `None` if it does not tell."""
@@ -119,31 +168,30 @@ class Victim:
             return None if "classes" in found else found["scores"].shape[-1]
         return found.shape[-1] if found.shape.rank > 1 else 1
 
-    def architecture(self) -> str | None:
-        """A digest that changes whenever a trace would be out of date, if that can be known without tracing."""
-        if not self._is_stock:
+    def revision(self, x: tf.Tensor, others: Others | None = None) -> object:
+        """An object that stays the same for as long as traces of the model are right. `x` is a float32 batch."""
+        is_graph = isinstance(self.model, tf.types.experimental.ConcreteFunction) and self.preprocess is None
+        if self._is_snapshot or self._to_argument or is_graph:
             return None
-        parts = [part for part in (self.model, self.preprocess) if part is not None]
-        variables = [id(variable.value) for variable in self._variables()]
-        return fingerprints.digest([fingerprints.of_config(part) for part in parts], variables, self.output, self.input)
-
-    def fingerprint(self) -> str:
-        """A digest of the architecture and the weights, which is the same in every process. Call `prepare` first."""
-        if self._is_stock:
-            layers = [part for part in (self.model, self.preprocess) if part is not None]
-            parts = [digest(part) for part in layers for digest in (fingerprints.of_config, fingerprints.of_object)]
-        elif not self.opaque and (specs := self._prepared or self._declared_specs()):
-            trace = self._trace(*specs)
-            parts = [fingerprints.of_trace(trace)]
-            if _calls_python(trace):
-                parts.append(fingerprints.of_object(self.model))
+        if not tf.executing_eagerly() or self._writes_weights:  # The model cannot be run to compare, so it is retraced.
+            return object()
+        if self._revision is None:
+            eager = self._run if self._batch_size else self._compute
+            self._revision = Revision(self._run, eager, x, _tensors(others or {}), 0)
         else:
-            parts = [fingerprints.of_object(part) for part in (self.model, self.preprocess)]
-        return fingerprints.digest(parts, self.output, self.input)
+            self._revision = self._revision.current()
+        return self._revision
+
+    def get_weights(self) -> list[np.ndarray]:
+        """The arrays to save."""
+        return keras_models.get_weights(self.model, self.preprocess)
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        keras_models.set_weights(weights, self.model, self.preprocess)
 
     @property
     def _model(self) -> Convention:
-        if not self._convention.inputs and getattr(self.model, "inputs", None):  # It has been built since.
+        if not self._convention.inputs and getattr(self.model, "inputs", None):  # The model has been built since.
             self._convention = convention(self.model)
         return self._convention
 
@@ -156,118 +204,78 @@ class Victim:
     def _preprocess_spec(self) -> tf.TensorSpec | None:
         return next(iter(self._preprocess.inputs.values()), None) if self._preprocess else None
 
-    def _declared_specs(self) -> Any:
-        known = self.input_shape is not None and len(self.input_names) <= 1
-        return (tf.TensorSpec([self._batch_size, *(self.input_shape or ())]), {}) if known else None
-
     @property
     def _is_stock(self) -> bool:
         integers = any(spec is not None and spec.dtype.is_integer for spec in (self._model_spec, self._preprocess_spec))
-        return not integers and all(is_stock(part) for part in (self.model, self.preprocess) if part is not None)
+        parts = [part for part in (self.model, self.preprocess) if part is not None]
+        return not integers and all(map(keras_models.is_stock, parts))
 
-    def _run(self, x: tf.Tensor, others: Mapping[str, Any]) -> Outputs:
-        x, others = tf.convert_to_tensor(x), _tensors(others)
-        if self._batch_size and not self.opaque:
+    def _run(self, x: tf.Tensor, others: Others) -> Outputs:
+        x, others = self._defense(tf.convert_to_tensor(x)), _tensors(others)
+        if self._to_argument:
+            results = self._python_call(x, others) if tf.executing_eagerly() else self._call_from_graph(x, others)
+        elif self._batch_size:
             results = in_batches(self._trace(*_specs((x, others), self._batch_size)), (x, others))
-        elif tf.executing_eagerly():
-            return self._python_call(x, others) if self.opaque else self._compute(x, others)
-        elif self.opaque:
-            results = self._call_from_graph(x, others)
-        elif self._is_stock:
+        elif tf.executing_eagerly() or self._is_stock or keras_internals.in_stateless_scope():
             results = self._compute(x, others)
         else:
-            trace = self._trace(*tf.nest.map_structure(_spec, (x, others)))
-            # Copies of a `py_function` would share one record of the forward pass.
-            results = self._compute(x, others) if _calls_python(trace) else inline(trace, (x, others))
-        return results if self._shapes is None else tf.nest.map_structure(tf.ensure_shape, results, self._shapes)
+            trace = self._trace(*tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape, part.dtype), (x, others)))
+            # Copies of a `py_function` would share one record of the forward pass, so such a model is not inlined.
+            results = self._compute(x, others) if operations.calls_python(trace) else inlining.inline(trace, (x, others))
+        if self._output_shapes is None or tf.executing_eagerly():
+            return results
+        return tf.nest.map_structure(tf.ensure_shape, results, self._output_shapes)
 
-    def _compute(self, x: Any, others: Mapping[str, Any]) -> Outputs:
+    def _compute(self, x: Any, others: Others) -> Outputs:
         return self._predict(x if self._preprocess is None else self._preprocess(x), others)
 
-    def _predict(self, x: Any, others: Mapping[str, Any]) -> Outputs:
-        names = getattr(self.model, "output_names", None) or ()
-        return outputs.read(self._model(x, self.input, others), self.output, names)
+    def _predict(self, x: Any, others: Others) -> Outputs:
+        answers = self._model(x, self.input, others)
+        if self._to_argument and outputs.are_labels(answers):
+            self.reveals = "labels"
+        return outputs.read(answers, self.output, getattr(self.model, "output_names", None) or ())
 
     def _trace(self, x: tf.TensorSpec, others: Mapping[str, tf.TensorSpec]) -> Any:
-        plain, with_autograph = self._tracers
+        """A concrete function of the model. Unless this is a snapshot, it is reused only within the graph being built."""
+        tracers = [tf.function(self._compute, autograph=autograph) for autograph in (False, True)]
+        if self._is_snapshot or not tf.executing_eagerly():
+            tracers = self._tracers.setdefault(Victim if self._is_snapshot else operations.outermost_graph(), tracers)
+        plain, with_autograph = tracers
         try:
-            return plain.get_concrete_function(x, others)
+            trace = plain.get_concrete_function(x, others)
         except tf.errors.OperatorNotAllowedInGraphError:  # The model branches or loops on a tensor.
-            return with_autograph.get_concrete_function(x, others)
+            trace = with_autograph.get_concrete_function(x, others)
+        self._writes_weights = inlining.writes_weights(trace)
+        return trace
 
-    def _python_call(self, x: Any, others: Mapping[str, Any]) -> Outputs:
+    def _python_call(self, x: Any, others: Others) -> Outputs:
+        assert self._to_argument
         if self._preprocess is not None:
             x = self._preprocess(self._to_argument(x))
         return self._predict(*tf.nest.map_structure(self._to_argument, (x, others)))
 
-    def _first_python_call(self, x: tf.Tensor, others: Mapping[str, Any]) -> Outputs:
+    def _first_python_call(self, x: tf.Tensor, others: Others) -> Outputs:
         self._to_argument = np.array
         try:
             return self._python_call(x, others)
         except AttributeError as error:
             if "numpy.ndarray" not in str(error):
                 raise
-        self._to_argument = tf.convert_to_tensor  # It wants tensors, as for `x.numpy()`.
+        self._to_argument = tf.convert_to_tensor  # The model wants tensors, as it does if it calls `x.numpy()`.
         return self._python_call(x, others)
 
-    def _call_from_graph(self, x: tf.Tensor, others: Mapping[str, tf.Tensor]) -> Outputs:
+    def _call_from_graph(self, x: tf.Tensor, others: Others) -> Outputs:
         def call(x: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
-            return [
-                part.numpy() for part in tf.nest.flatten(self._python_call(x, dict(zip(others, rest, strict=True))))
-            ]
+            results = self._python_call(x, dict(zip(others, rest, strict=True)))
+            return [part.numpy() for part in tf.nest.flatten(results)]
 
-        dtypes = [tf.float32] * len(tf.nest.flatten(self._shapes))
+        dtypes = [tf.float32] * len(tf.nest.flatten(self._output_shapes))
         results = tf.numpy_function(call, [x, *others.values()], dtypes)
-        return tf.nest.pack_sequence_as(self._shapes, tf.nest.flatten(results))
-
-    def get_weights(self) -> list[np.ndarray]:
-        """The arrays to save."""
-        for part in (self.model, self.preprocess):
-            if part is not None and not isinstance(part, keras.Layer):
-                check_registered(part)
-        return [variable.numpy() for variable in self._variables()]
-
-    def set_weights(self, weights: list[np.ndarray]) -> None:
-        for variable, value in zip(self._variables(), weights, strict=True):
-            variable.assign(value)
-
-    def _variables(self) -> list[keras.Variable]:
-        """Every weight, in an order that does not change when layers are frozen."""
-        found: dict[int, keras.Variable] = {}
-        for part in (self.model, self.preprocess):
-            for layer in part._flatten_layers() if isinstance(part, keras.Layer) else ():
-                if not isinstance(layer, keras.metrics.Metric):
-                    found.update((id(v), v) for v in (*layer._trainable_variables, *layer._non_trainable_variables))
-        return list(found.values())
+        return tf.nest.pack_sequence_as(self._output_shapes, tf.nest.flatten(results))
 
 
-def check_registered(part: Any) -> None:
-    """For a function or class that it does not know, Keras would write a file that nobody can load."""
-    if getattr(part, "__module__", "").startswith("keras.src."):
-        with contextlib.suppress(TypeError, ValueError):  # Which of its own functions it finds depends on the version.
-            if restore(keras.saving.serialize_keras_object(part)) is part:
-                return
-    if part not in keras.saving.get_custom_objects().values():
-        raise ValueError(
-            f"Cannot save an attack that holds {part!r}. Decorate it with @keras.saving.register_keras_serializable()."
-        )
-
-
-def restore(value: Any) -> Any:
-    """Rebuilds an argument that comes from a saved config."""
-    return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
-
-
-def _tensors(values: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+def _tensors(values: Others) -> dict[str, tf.Tensor]:
     return {name: tf.convert_to_tensor(value) for name, value in values.items()}
-
-
-def _calls_python(trace: Any) -> bool:
-    return any("PyFunc" in op.type for op in trace.graph.get_operations())
-
-
-def _spec(tensor: tf.Tensor) -> tf.TensorSpec:
-    return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
 def _specs(tensors: Any, batch_size: int | None) -> Any:

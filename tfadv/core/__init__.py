@@ -1,0 +1,1 @@
+"""What every other package builds on: operations on batches, random numbers, and checks of users' arguments."""

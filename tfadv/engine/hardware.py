@@ -1,0 +1,90 @@
+"""How each device is compiled for. Other modules ask `Device`, and never look for hardware themselves.
+
+The loop itself always stays a graph `while_loop`: on a CPU, a convolution inside an XLA loop is many times slower.
+"""
+
+import contextlib
+import contextvars
+import enum
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfadv.core.tensors import take
+
+# Pixels that the feature network sees at once. On a CPU, more than one photo's activations no longer fit the cache.
+_CPU_PIXELS = 160 * 160
+_GPU_PIXELS = 64 * 300 * 300
+
+
+
+class Device(enum.Enum):
+    """What a graph is traced for."""
+
+    CPU = "cpu"
+    GPU = "gpu"
+    SERVER = "server"  # A CPU that has no XLA, as in TF Serving.
+
+    @property
+    def xla(self) -> bool:
+        return self is not Device.SERVER
+
+    @property
+    def winograd(self) -> bool:
+        """Whether to use our own 3x3 convolution. A GPU has cuDNN's."""
+        return self is not Device.GPU
+
+    @property
+    def resize_by_matmul(self) -> bool:
+        """TensorFlow's antialiased resize has no GPU kernel. On a CPU, oneDNN keeps megabytes for each matmul shape."""
+        return self is Device.GPU
+
+    def chunk_size(self, examples: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+        """How many examples of `pixels` pixels to run together. XLA compiles once for each answer."""
+        if self is not Device.GPU:  # Independent of `examples`, so that batching cannot change a single bit.
+            return tf.clip_by_value(_CPU_PIXELS // pixels, 1, 8)
+        powers = tf.constant([2**power for power in range(16)])
+        return tf.minimum(tf.reduce_min(tf.where(powers >= examples, powers, 2**15)), _GPU_PIXELS // pixels + 1)
+
+    @property
+    def batches_together(self) -> int:
+        """On a CPU, a second batch keeps the cores busy during operations that use only one."""
+        return 1 if self is Device.GPU else 2
+
+    def batch_size(self, values: int) -> int:
+        """How many examples of this many values to show a user's model at once."""
+        return min(max(2**19 // values, 1), 64) if self is not Device.GPU else min(max(2**23 // values, 1), 512)
+
+
+_chosen: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
+
+
+def current() -> Device:
+    """The device of `tracing_for`, or else the best one that is visible."""
+    return _chosen.get() or (Device.GPU if tf.config.get_visible_devices("GPU") else Device.CPU)
+
+
+@contextlib.contextmanager
+def tracing_for(device: Device) -> Iterator[None]:
+    """Makes `device` the current one in this thread. A `Graph` keeps the traces that it has."""
+    token = _chosen.set(device)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def avoid_batch_of_one(function: Callable[..., Any], *batch: Any) -> Any:
+    """Returns `function(*batch)`, for nests of tensors whose first is the input. A lone image may be doubled.
+
+    Where oneDNN has been forced on, TensorFlow 2.22 convolves a batch of one with a kernel that is 200 times slower.
+    """
+    x = tf.nest.flatten(batch)[0]
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1" or current() is not Device.CPU or x.shape.rank != 4:
+        return function(*batch)
+    rows = tf.range(tf.shape(x)[0])
+    return take(function(*take(batch, tf.pad(rows, [[0, tf.cast(tf.size(rows) == 1, tf.int32)]]))), rows)
+
+

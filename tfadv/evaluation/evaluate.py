@@ -1,0 +1,225 @@
+"""`tfadv.evaluate`: read the arguments, plan, evaluate each window, and summarise."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfadv.attacks import description
+from tfadv.core.arguments import whole_number
+from tfadv.engine.distribute import Team
+from tfadv.evaluation import arguments, checks, resume, schedule, summary, windows
+from tfadv.evaluation.findings import Findings
+from tfadv.evaluation.plan import Plan
+from tfadv.evaluation.resume import Record, RunFolder
+from tfadv.evaluation.windows import Window
+from tfadv.io.progress import progress
+from tfadv.io.terminal import printable
+from tfadv.report import gallery
+from tfadv.report.results import Report, new_report
+from tfadv.tasks import Task
+from tfadv.threats import Threat
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    task: Task | None = None,
+    *,
+    attacks: Any = None,
+    epsilon: float | None = None,
+    value_range: Any = None,
+    norm: str | int | None = None,
+    threat: Threat | None = None,
+    region: Any = None,
+    defenses: Sequence[Any] = (),
+    victims: Mapping[str, Any] | Sequence[Any] = (),
+    metrics: Sequence[str] | None = None,
+    curve: Sequence[float] | None = None,
+    limit: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_examples: bool = False,
+    stop_early: bool = True,
+    batch_size: int | None = None,
+    seed: int = 0,
+    class_names: Sequence[str] | None = None,
+    lengths: Any = None,
+    sample_rate: int | None = None,
+    preprocess: Any = None,
+    output: str | int | None = None,
+    input: str | None = None,
+    strategy: tf.distribute.Strategy | None = None,
+    verbose: bool | None = None,
+) -> Report:
+    """Measures how much of a model's metric survives attack, and checks whether that figure can be believed.
+
+    >>> report = tfadv.evaluate(model, (x, y), epsilon=0.3, value_range=(0, 1))
+    >>> report.clean, report.worst_case
+
+    Args:
+        model: anything that `load_model` takes or returns, or any function.
+        data: `(x, y)`, a `tf.data.Dataset` or other iterable of such batches, a `tfadv.data` set, or its path.
+        task: by default that of the attacks, that of the files' layout, or classification.
+        attacks: attack layers or their names, as a list or as a dict by title. `None` runs the default set, and
+            `"default"` names it beside others.
+        epsilon, value_range, norm: the budget of the default set, and of attacks given by name. Image files are
+            scaled to `value_range`, and keep their 0..255 without it.
+        threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
+        region: nonzero where inputs may change. It has one example's shape, with or without the channel axis. With
+            `(x, y)`, it may also have a row for each example.
+        defenses: from `tfadv.defenses`, or their names, or functions of a batch. Each is scored on its own.
+        victims: more models, to be scored on the inputs that were made for this one.
+        metrics: the task's metrics to report, beside the attacked one.
+        curve: smaller budgets at which to run all attacks again.
+        limit: use a random sample of this many examples. A stream of unknown length gives its first ones.
+        out: a folder for the report. A run that is killed resumes from it.
+        save_examples: save each harmed example's worst version in `out`.
+        stop_early: stop work on an example once it is broken.
+        batch_size: the most examples that the model sees at once. By default it follows from their size.
+        seed: of the attacks that `evaluate` makes, and of the sample.
+        class_names: for the report.
+        lengths: of padded clips in `x`.
+        sample_rate: of audio; 16,000 unless the data set knows better.
+        preprocess, output, input: as for the attacks. By default, those of the first attack that holds the model.
+        strategy: shares the work among its devices and workers. By default, the one in scope.
+        verbose: show progress, and how the data was read. By default, on a terminal.
+    """
+    started = time.perf_counter()
+    if save_examples and out is None:
+        raise ValueError("save_examples needs a folder: give out=.")
+    limit = None if limit is None else whole_number("limit", limit, 1)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics or ())
+    verbose = sys.stderr.isatty() if verbose is None else verbose
+
+    # 1. Read the arguments.
+    attacks = arguments.read_attacks(attacks)
+    victim = arguments.read_victim(model, attacks, {"preprocess": preprocess, "output": output, "input": input})
+    task, data = arguments.read_task_and_data(task, data, model, victim, attacks)
+    value_range = arguments.read_value_range(value_range, data, attacks)
+    threat = arguments.read_threat(threat, epsilon, norm, attacks)
+    names = getattr(data, "class_names", None) if class_names is None else [str(name) for name in class_names]
+    sample_rate = sample_rate or getattr(data, "sample_rate", None) or 16000
+    notes = list(getattr(data, "notes", ()))
+    for note in notes if verbose else ():
+        print(printable(note), file=sys.stderr)
+
+    # 2. Cut the data into windows, and plan from the first one.
+    stream = windows.Stream(data, victim, task, value_range, lengths, region, limit, whole_number("seed", seed, 0))
+    all_windows = windows.cut(stream, task, batch_size or 1)
+    if (first := next(all_windows, None)) is None:
+        raise ValueError("There are no examples to evaluate.")
+    planner = arguments.Planner(victim, task, threat, value_range, first, metrics, batch_size, stop_early, seed)
+    plan = planner.plan(attacks, defenses, victims, curve)
+
+    # 3. Evaluate each window, or take it from a run that was killed.
+    team = Team(strategy)
+    folder = None if out is None else RunFolder(Path(out), plan, [names, sample_rate], team.rank, save_examples)
+    with folder.claim() if folder else contextlib.nullcontext():
+        job = _Job(plan, folder, names, sample_rate)
+        record = job.run(team, itertools.chain([first], all_windows), stream.count, verbose)
+
+        # 4. Summarise.
+        results = summary.summarise(record, plan, first, names)
+        results |= {"fair_sample": stream.is_fair, "seconds": time.perf_counter() - started, "notes": notes}
+        settings = {
+            "model": victim.name,
+            "task": description.settings(task),
+            "threat": description.settings(threat),
+            "value_range": description.settings(value_range),
+            "region": region is not None,
+            "attacks": {attack.name: description.settings(attack.layer) for attack in plan.models[0].attacks},
+            "stop_early": stop_early,
+            "batch_size": plan.models[0].scorer.batch_size,
+            "limit": limit,
+            "seed": seed,
+            "data_sha256": record.data_digest,
+        }
+        report = new_report(results, settings, record.gallery)
+        if folder:
+            folder.publish_examples(record.saved)
+            if team.rank == 0:
+                report.save(folder.path)
+    return report
+
+
+def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
+    """All that is done to one window. It depends on no other, which makes resuming and distributing exact."""
+    if not evaluated.plan.task.picks_one_class:  # A classifier's best constant answer follows from the labels.
+        evaluated.score_constant_answer()
+    schedule.run_attacks(evaluated, others)
+    checks.run_checks(evaluated)
+    schedule.trace_curve(evaluated)
+    for findings in others:
+        schedule.run_attacks(findings, ())
+        checks.run_checks(findings)
+
+
+@dataclasses.dataclass
+class _Job:
+    """Turns windows into a record. `so_far` is the record of those that this worker has finished."""
+
+    plan: Plan
+    folder: RunFolder | None
+    class_names: Sequence[str] | None
+    sample_rate: int
+    so_far: Record = dataclasses.field(default_factory=Record)
+
+    def run(self, team: Team, all_windows: Iterable[Window], count: int | None, verbose: bool) -> Record:
+        """Does this worker's share, and returns the record of all workers."""
+        digest = hashlib.sha256()
+
+        def digested() -> Iterator[Window]:
+            for window in all_windows:
+                digest.update(window.digest)
+                yield window
+
+        with progress(count, "example", disable=not verbose) as bar:
+            for size, record in team.map(lambda window: (len(window), self._record(window)), digested()):
+                self.so_far.add(record)
+                bar.update(size)
+        self.so_far.data_digest = digest.hexdigest()
+        if (messages := team.gather(self.so_far.to_bytes)) is None:
+            return self.so_far
+        whole = Record(data_digest=digest.hexdigest())
+        for part in map(Record.from_bytes, messages):
+            if part.data_digest != whole.data_digest:
+                raise ValueError("The workers saw different data. Give each the whole set, unshuffled and unsharded.")
+            whole.add(part)
+        return whole
+
+    def _record(self, window: Window) -> Record:
+        evaluated, *others = everyone = [Findings(window, model, self.plan) for model in self.plan.models]
+        answers = resume.probe(everyone) if self.folder else []
+        if self.folder and (record := self.folder.recall(window, answers)):
+            return record
+        attack_window(evaluated, others)
+        arrays = {(index, *key): array for index, one in enumerate(everyone) for key, array in one.finish().items()}
+        record = Record({window.start: arrays}, self._gallery(evaluated))
+        if self.folder:
+            self.folder.keep(evaluated, answers, record, self.sample_rate)
+        return record
+
+    def _gallery(self, findings: Findings) -> list[dict[str, Any]]:
+        """Draws the rows that rank among the most harmed so far. Of equally harmed ones, the surest come first."""
+        clean, worst, examples = findings.clean, findings.worst, findings.window.examples
+        ranks = {
+            row: [float(clean.damage[row] - worst.damage[row]), float(clean.margin[row]), examples[row].number]
+            for row in findings.harmed
+        }
+        shown = sorted([*ranks.values(), *(item["rank"] for item in self.so_far.gallery)])[: gallery.SIZE]
+        items = []
+        for row in (row for row, rank in ranks.items() if rank in shown):
+            inputs, answers = (clean.x[row], worst.x[row]), (examples[row].label, clean.answers[row], worst.answers[row])
+            rate = self.sample_rate if self.plan.is_waveform(clean.x[row]) else None
+            panels = gallery.panels(self.plan.task, inputs, answers, self.plan.value_range, self.class_names, rate)
+            items.append({**resume.about_example(findings, row), "rank": ranks[row], "panels": panels})
+        return items

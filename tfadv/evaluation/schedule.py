@@ -1,0 +1,81 @@
+"""Which attacks run, in which order, and on which examples. A different search for the worst case replaces this file."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfadv.attacks.apgd import APGD, Square
+from tfadv.attacks.base import Attack
+from tfadv.attacks.houdini import Houdini
+from tfadv.attacks.pgd import PGD
+from tfadv.evaluation.findings import Findings
+from tfadv.evaluation.plan import Fallbacks, PlannedAttack
+from tfadv.tasks import Task
+from tfadv.victims.victim import Victim
+
+CURVE_SHARES = (1 / 8, 1 / 4, 1 / 2)  # The default curve is taken at these shares of epsilon.
+_QUERIES_FOR_A_STEP = 25  # On the curve, a search without gradients gets this many queries in place of each step.
+
+
+def default_set(victim: Victim, task: Any, metrics: Sequence[str], settings: dict[str, Any]) -> dict[str, Attack]:
+    """The attacks that run unless others are named, by their titles."""
+    attacks: dict[str, Attack] = {
+        "Houdini": Houdini(victim, task, steps=20 if task.picks_one_class else 40, **settings),
+        "APGD": APGD(victim, task, steps=100 if task.picks_one_class else 30, **settings),
+    }
+    if task.picks_one_class:
+        attacks["targeted APGD"] = APGD(victim, task, loss="targeted-dlr", steps=40, restarts=3, **settings)
+    # An attack on top-1 may leave top-5 whole, so each metric that is asked for gets an attack of its own.
+    for name in (name for name in metrics if getattr(task, "metric", name) != name):
+        with contextlib.suppress(ValueError):  # The task reports this metric, but cannot attack it.
+            attacks[f"Houdini on {name}"] = Houdini(victim, dataclasses.replace(task, metric=name), steps=40, **settings)
+    return attacks
+
+
+def fallbacks(victim: Victim, task: Task, settings: dict[str, Any], plan: Callable[..., PlannedAttack]) -> Fallbacks:
+    """The attacks that run after a check has failed. `plan` takes a title, a layer and flags of `PlannedAttack`."""
+    steps, queries = (100, 5000) if task.picks_one_class else (30, 500)
+    # Random answers mislead APGD's choice of steps. A fixed schedule with momentum averages them out.
+    steady = PGD(victim, task, steps=steps, relative_step=(0.5, 0.02), momentum=0.75, **settings)
+    return Fallbacks(
+        plan("adaptive APGD", APGD(victim, task, steps=steps, **settings), adaptive=True),
+        plan("adaptive PGD", steady, adaptive=True),
+        plan("Square", Square(victim, task, steps=queries, **settings), warm_start=True),
+    )
+
+
+def curve_steps(task: Task) -> int:
+    """The steps that the first attack gets at each point of the default curve."""
+    return 20 if task.picks_one_class else 10
+
+
+def run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
+    """Runs a model's attacks at their own budgets. `others` are scored on the results of those that are shared."""
+    for index, attack in enumerate(findings.model.attacks):
+        if attack.is_shared or attack.access == "transfer":
+            rows = findings.window.rows
+        elif not attack.follows_others:
+            rows = np.flatnonzero(findings.clean.survives)
+        elif index and (findings.is_random or findings.without_gradient[False][findings.survivors].all()):
+            rows = findings.window.rows[:0]  # Another plain attack would fail too, and the fallbacks will run.
+        else:
+            rows = findings.survivors
+        findings.attack(attack, rows, others if attack.is_shared else ())
+
+
+def trace_curve(findings: Findings) -> None:
+    """Goes from large budgets to small. An example that one budget has not harmed is not tried with a smaller one."""
+    plan, model, larger = findings.plan, findings.model, findings.worst
+    used_fallbacks = [attack for attack in model.fallbacks or () if findings.attacked_by[attack].any()]
+    for budget in reversed(plan.budgets[:-1]):
+        attacks = model.attacks[: 1 if plan.curve_steps else None] if budget in plan.curve else []
+        attacks = [one for one in attacks if one.threat.name == plan.threat.name and one.threat.epsilon > budget]
+        harmed = (larger.damage > findings.clean.damage) | (larger.survives != findings.clean.survives)
+        for attack in (*attacks, *used_fallbacks):
+            steps = plan.curve_steps and plan.curve_steps * (_QUERIES_FOR_A_STEP if attack.access == "scores" else 1)
+            if len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):
+                findings.keep(findings.try_attack(attack, rows, budget, steps), attack, budget)
+        larger = findings.worst_at[budget]

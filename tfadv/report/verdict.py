@@ -1,0 +1,167 @@
+"""What a result means: in sentences, and for a gate."""
+
+from typing import Any
+
+type Results = dict[str, Any]
+
+_METRICS = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "pckh": "PCKh", "map": "mAP"}
+_METRICS |= {name: name.upper() for name in ("wer", "cer", "ap50")}
+_NORMS = {"inf": "L-inf", "2": "L2"}
+_TRUST = {
+    "measured": "No check found a sign of false robustness.",
+    "masked": "The first attacks alone would have flattered this model, so the figure includes stronger ones.",
+    "upper bound": "No attack used this model's gradients, so the figure is only an upper bound on its robustness.",
+    "inconclusive": "The figure therefore says nothing about the model's robustness.",
+}
+# This is what to do about each check that the fallback attacks cannot make up for.
+_REMEDIES = {
+    "determinism": "turn off its dropout or noise",
+    "batch": "call its layers with training=False",
+    "fallback": "evaluate it without the step that hides its scores",
+    "adaptive": "evaluate a version that TensorFlow can differentiate, without the step that hides its gradient",
+}
+_FEWEST_EXAMPLES = 10
+
+
+def title(metric: str) -> str:
+    """A metric's name as it is printed."""
+    return _METRICS.get(metric, metric.replace("_", " "))
+
+
+def percent(value: float) -> str:
+    return f"{100 * value:.1f}%"
+
+
+def budget(part: Results) -> str:
+    """The threat of one attack, or the largest of each kind in a whole result."""
+    largest = {}
+    for attack in sorted(part.get("attacks", [part]), key=lambda attack: attack["epsilon"]):
+        largest[attack["norm"]] = attack.get("threat") or f"{_NORMS[attack['norm']]} {attack['epsilon']:.4g}"
+    return " or ".join(largest.values())
+
+
+def headline(results: Results) -> str:
+    """The result in one sentence."""
+    clean, worst = _estimate(results, "clean")["value"], _estimate(results, "worst_case")["value"]
+    change = "stays at" if clean == worst else f"{'falls' if worst < clean else 'rises'} from {percent(clean)} to"
+    where = " in the given region" if results["settings"].get("region") else ""
+    return f"Within {budget(results)}{where}, {title(results['metric'])} {change} {percent(worst)}."
+
+
+def sentences(results: Results) -> list[str]:
+    """The sentences that follow the headline."""
+    worst = _estimate(results, "worst_case")
+    spread = f"{percent(worst['low'])} to {percent(worst['high'])}"
+    found = [f"That is the worst case over {results['examples']:,} examples; its 95% interval runs from {spread}."]
+    found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
+    found += filter(None, [_no_better_than_a_constant(results), _TRUST[results["status"]]])
+    if results["status"] == "measured" and not results["default_attacks"]:
+        found.append("It holds for the attacks that were named; the default set may find more.")
+    if results["higher_is_better"] and _estimate(results, "clean")["value"] < 0.15 and beats_a_constant(results):
+        found.append("The clean figure is low: check the order of the classes and the preprocessing.")
+    found += filter(None, [_unfair_sample(results), _tiny_budget(results), _rounded_budget(results)])
+    return found
+
+
+def why_gate_fails(results: Results, level: float) -> str | None:
+    """One sentence on why the result does not show a worst case of at least `level`, or `None` if it does."""
+    worst = _estimate(results, "worst_case")
+    if _is_better(results, level, worst["value"]):
+        return f"The worst case, {percent(worst['value'])}, misses {percent(level)}: harden the model."
+    if "constant_answer" not in results:
+        return "This result was stored without the checks that a gate needs: evaluate the model again."
+    reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
+    if reason := next(filter(None, (reason(results) for reason in reasons)), None):
+        return reason
+    if results["examples"] < _FEWEST_EXAMPLES or _is_better(results, level, _cautious(results, worst)):
+        return (
+            f"{results['examples']:,} examples are too few to tell that the worst case meets {percent(level)}, as its "
+            f"95% interval reaches {percent(_cautious(results, worst))}: evaluate more examples, and at least {_FEWEST_EXAMPLES}."
+        )
+    return None
+
+
+def beats_a_constant(results: Results) -> bool:
+    """Whether the whole interval of the clean metric is better than the best constant answer."""
+    constant = results.get("constant_answer")
+    return constant is None or _is_better(results, _cautious(results, _estimate(results, "clean")), constant)
+
+
+def is_like_a_constant(results: Results) -> bool:
+    """Whether a constant answer does as well as the model.
+
+    On examples of a single class a constant is perfect, and a model differs from it only if an attack changes it.
+    """
+    constant, clean = results["constant_answer"], _estimate(results, "clean")["value"]
+    if constant is None or _is_better(results, clean, constant):
+        return False
+    is_perfect = constant == (1 if results["higher_is_better"] else 0)
+    return not is_perfect or _estimate(results, "worst_case")["value"] == clean
+
+
+def _no_better_than_a_constant(results: Results) -> str | None:
+    if beats_a_constant(results):
+        return None
+    clean, constant = _estimate(results, "clean")["value"], results["constant_answer"]
+    if better := results["better_value_range"]:
+        advice = f"it does better with value_range=({better[0]}, {better[1]}), so give it data in that range"
+    elif constant == 1 and results["higher_is_better"]:
+        advice = "give it examples of more than one class"
+    elif _is_better(results, clean, constant):
+        advice = "evaluate more examples"
+    else:
+        advice = "check the value range, the preprocessing, the order of the classes and the task"
+    how = "is not clearly better" if _is_better(results, clean, constant) else "does no better"
+    return f"On clean data the model {how} than a constant answer ({percent(clean)} against {percent(constant)}): {advice}."
+
+
+def _weak_attacks(results: Results) -> str | None:
+    if results["default_attacks"]:
+        return None
+    return 'The named attacks may be weaker than the default set: leave them out, or name "default" beside them.'
+
+
+def _unresolved_check(results: Results) -> str | None:
+    for check in results["checks"]:
+        if not check["passed"] and check["name"] in _REMEDIES:
+            return f"{check['text']}, so the figure may be too high: {_REMEDIES[check['name']]}."
+    return None if results["status"] in ("measured", "masked") else f"The result's status is: {results['status']}."
+
+
+def _unfair_sample(results: Results) -> str | None:
+    if results.get("fair_sample", True):
+        return None
+    classes = f", and hold {len(results['classes'])} of its classes" if results["classes"] else ""
+    return (
+        f"The examples are the first of a stream of unknown length{classes}, so others may be missing: give arrays or "
+        "data of known length, or leave out limit."
+    )
+
+
+def _tiny_budget(results: Results) -> str | None:
+    epsilon = results["epsilon"]
+    if not epsilon:
+        return "Epsilon is 0, so nothing was attacked: give a budget."
+    if results["settings"]["value_range"] == [0, 255] and epsilon < 0.5:
+        return f"Epsilon is less than a grey level: if you counted in 0..1, use {255 * epsilon:.3g}."
+    return None
+
+
+def _rounded_budget(results: Results) -> str | None:
+    asked = results["settings"].get("threat", results)["epsilon"]
+    if abs(asked - results["epsilon"]) < 1e-5:
+        return None
+    return f"Integers change by whole numbers, so the epsilon of {asked:g} allows {results['epsilon']:g}."
+
+
+def _estimate(results: Results, part: str) -> Results:
+    return results[part][results["metric"]]
+
+
+def _cautious(results: Results, estimate: Results) -> float:
+    """The end of the interval that is worse for the model."""
+    return estimate["low" if results["higher_is_better"] else "high"]
+
+
+def _is_better(results: Results, first: float, second: float) -> bool:
+    return first > second + 1e-9 if results["higher_is_better"] else first < second - 1e-9

@@ -1,0 +1,94 @@
+"""The interface of a threat."""
+
+import abc
+import dataclasses
+from typing import Any, Self
+
+import tensorflow as tf
+
+from tfadv.core import arguments, randomness
+from tfadv.core.tensors import divide_by, expand_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Threat(abc.ABC):
+    """The changes that an attacker may add to an input. Subclass this as a frozen dataclass, in TensorFlow operations.
+
+    A `change` has the shape of the batch. Methods get `epsilon` as a tensor with one budget for each example, since a
+    call or the curve may use another than the threat's own. The value range, the region and padding are applied for
+    you: a change is 0 where the input must stay, and is clipped to the range afterwards. Moving any value of an allowed
+    change towards 0 must therefore leave it allowed.
+
+    Args:
+        epsilon: the largest size of a change.
+    """
+
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", arguments.amount("epsilon", self.epsilon))
+
+    @abc.abstractmethod
+    def size(self, change: tf.Tensor) -> tf.Tensor:
+        """The size of each example's change, in the units of epsilon."""
+
+    @abc.abstractmethod
+    def project(self, change: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+        """The nearest change that is allowed."""
+
+    @abc.abstractmethod
+    def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
+        """The change of size 1 that gains most along `gradient`. A gradient of zeros gives zeros."""
+
+    def sample(self, keys: tf.Tensor, free: tf.Tensor) -> tf.Tensor:
+        """A random change of size at most 1. `free` is 1 for each value that may change, and 0 for the others."""
+        noise = free * (2 * randomness.uniform(keys, 0, tf.shape(free)[1:]) - 1)
+        return divide_by(noise, self.size(noise))
+
+    def round(self, change: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+        """An allowed change of whole numbers near `change`, for inputs that are stored as integers."""
+
+        def rounded(offset: tf.Tensor) -> tf.Tensor:
+            return tf.sign(change) * tf.floor(tf.abs(change) + expand_like(offset, change))
+
+        # Plain rounding can pass the budget, and truncation erases changes below 1. Bisection finds the offset between
+        # the two that spends the most of the budget.
+        offset = tf.zeros_like(epsilon)
+        for bit in range(1, 11):
+            offset += tf.where(self.size(rounded(offset + 0.5**bit)) <= epsilon, 0.5**bit, 0.0)
+        return rounded(offset)
+
+    def redraw(self, change: tf.Tensor, signs: tf.Tensor, share: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+        """The change that a random search tries next. `signs` is 0 outside a window, which covers `share` of it."""
+        return change + expand_like(epsilon * share**0.25, signs) * self.steepest(signs)
+
+    def for_integers(self) -> Self:
+        """The same threat with the epsilon that integer inputs can really use, which a report then states."""
+        return self
+
+    def check_epsilon(self, epsilon: tf.Tensor, width: float) -> None:  # noqa: B027 (most threats check nothing)
+        """Refuses budgets that cannot be meant for a value range of this width."""
+
+    @property
+    def name(self) -> str:
+        """What `results.json` stores as the `norm`. Only results with the same name and epsilon can be compared."""
+        settings = ", ".join(f"{key}={value}" for key, value in self.get_config().items() if key != "epsilon")
+        return type(self).__name__ + (f"({settings})" if settings else "")
+
+    def describe(self) -> str:
+        """The threat and its budget in a few words, which follow "Within" in a report."""
+        return f"{self.name} {self.epsilon:.4g}"
+
+    def with_epsilon(self, epsilon: float) -> Self:
+        return dataclasses.replace(self, epsilon=epsilon)
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The arguments that give an attack this threat, as its config stores them."""
+        return {"threat": self}
+
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)

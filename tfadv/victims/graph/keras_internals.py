@@ -1,0 +1,35 @@
+"""What Keras's public interface does not tell about a model."""
+
+from typing import Any
+
+import keras
+from keras.src.backend.common import stateless_scope
+
+in_stateless_scope = stateless_scope.in_stateless_scope
+
+
+def is_layer(model: Any) -> bool:
+    """Whether this is a layer or a model of Keras 2 or 3."""
+    return hasattr(type(model), "_flatten_layers")
+
+
+def all_layers(model: Any) -> list[Any]:
+    """A layer and all that are nested in it. The list is empty for anything else."""
+    return list(model._flatten_layers()) if is_layer(model) else []
+
+
+def all_weights(model: Any) -> list[keras.Variable]:
+    """Every weight of a Keras 3 layer, in an order that does not change when layers are frozen."""
+    layers = all_layers(model) if isinstance(model, keras.Layer) else []
+    layers = [layer for layer in layers if not isinstance(layer, keras.metrics.Metric)]
+    return [weight for layer in layers for weight in (*layer._trainable_variables, *layer._non_trainable_variables)]
+
+
+def input_structure(model: Any) -> Any:
+    """A functional model's inputs, as the tensor, list or dict that it was built with."""
+    return getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+
+
+def mark_higher_as_better(metric: keras.Metric) -> None:
+    """Tells callbacks such as `EarlyStopping` in which direction a metric improves."""
+    metric._direction = "up"
