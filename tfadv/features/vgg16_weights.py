@@ -2,18 +2,14 @@
 
 import hashlib
 import os
-from pathlib import Path
 
-import huggingface_hub
 import keras
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from tfadv.io import hub
-from tfadv.io.files import atomic_write
 
-# Each convolution's module in the checkpoint, and the start of the SHA-256 of its kernel and bias.
+# Each convolution maps to its name in the checkpoint, and to the start of the SHA-256 of its kernel and bias.
 _MODULES = {
     "conv1_1": ("features.0", "de102ce96b6dfa3c"),
     "conv1_2": ("features.2", "97ecd56067620fd9"),
@@ -40,7 +36,7 @@ def up_to(layer: str) -> tuple[str, ...]:
 
 def from_checkpoint(layer: str, path: str | os.PathLike[str] | None = None) -> list[np.ndarray]:
     """Returns the input's mean, then each kernel and bias, for RGB in 0..1. Without `path`, they are the hub's."""
-    tensors = _cached(layer) if path is None else _read(path, layer)
+    tensors = _from_hub(layer) if path is None else _read(path, layer)
     arrays = [array.transpose(2, 3, 1, 0) if array.ndim == 4 else array for array in tensors]
     arrays[0] = arrays[0] / np.array(hub.IMAGENET_STD, np.float32)[:, None]
     return [np.array(hub.IMAGENET_MEAN, np.float32), *arrays]
@@ -54,41 +50,25 @@ def from_keras(model: keras.Model, layer: str) -> list[np.ndarray]:
     return [_KERAS_MEAN, *arrays]
 
 
-def _tensor_names(layer: str) -> list[str]:
-    return [f"{_MODULES[name][0]}.{part}" for name in up_to(layer) for part in ("weight", "bias")]
-
-
 def _read(path: str | os.PathLike[str], layer: str) -> list[np.ndarray]:
+    names = [f"{_MODULES[name][0]}.{part}" for name in up_to(layer) for part in ("weight", "bias")]
     try:
         with safetensors.safe_open(path, "np") as file:
-            return [file.get_tensor(name).astype(np.float32) for name in _tensor_names(layer)]
+            return [file.get_tensor(name).astype(np.float32) for name in names]
     except (safetensors.SafetensorError, OSError) as error:
         raise ValueError(f"{path} is not a safetensors file with timm's VGG16 up to {layer}: {error}") from error
 
 
-def _intact(tensors: list[np.ndarray]) -> bool:
-    return all(
-        hashlib.sha256(kernel.tobytes() + bias.tobytes()).hexdigest().startswith(digest)
-        for kernel, bias, (_, digest) in zip(tensors[::2], tensors[1::2], _MODULES.values(), strict=False)
-    )
+def _verified(tensors: list[np.ndarray]) -> list[np.ndarray]:
+    """Hashes only the tensors that were read, which are a small part of the file."""
+    for kernel, bias, (module, digest) in zip(tensors[::2], tensors[1::2], _MODULES.values(), strict=False):
+        if not hashlib.sha256(kernel.tobytes() + bias.tobytes()).hexdigest().startswith(digest):
+            raise ValueError(f"{module} has the wrong checksum.")
+    return tensors
 
 
-def _cached(layer: str) -> list[np.ndarray]:
-    path = Path(huggingface_hub.cached_assets_path("tfadv", "vgg16", hub.VGG16.revision), f"{layer}.safetensors")
+def _from_hub(layer: str) -> list[np.ndarray]:
     try:
-        if _intact(tensors := _read(path, layer)):
-            return tensors
-    except ValueError:
-        pass  # A missing or damaged copy is fetched anew.
-    try:
-        fetched = hub.VGG16.fetch(_tensor_names(layer))
-        if not _intact(list(fetched.values())):
-            raise ConnectionError("the download has the wrong checksum")
-    except OSError as error:
-        raise ConnectionError(
-            f"Could not fetch VGG16's weights ({error}). Connect once, or name a local copy of "
-            f"{hub.VGG16.repository}'s model.safetensors with weights= or --weights."
-        ) from error
-    with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(fetched))
-    return list(fetched.values())
+        return hub.VGG16.read(lambda path: _verified(_read(path, layer)))
+    except ConnectionError as error:
+        raise ConnectionError(f"{error}\nTry again, or name a local copy with weights= or --weights.") from error

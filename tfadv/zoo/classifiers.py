@@ -66,7 +66,7 @@ def normalise(
 
 def _resized_input(size: int) -> keras.KerasTensor:
     resize = layers.Resizing(size, size, antialias=True)
-    resize.supports_jit = False  # XLA has no antialiased resize, and Keras would pick XLA on a GPU.
+    resize.supports_jit = False  # XLA has no antialiased resize, and Keras would otherwise use XLA on a GPU.
     return resize(keras.Input((None, None, 3), name="images"))
 
 

@@ -12,7 +12,7 @@ def resnet(inputs: keras.KerasTensor, weights: hub.Weights) -> list[keras.KerasT
     def conv_norm(x: keras.KerasTensor, conv_name: str, norm_name: str, stride: int) -> keras.KerasTensor:
         kernel = weights[f"{conv_name}.weight"].transpose(2, 3, 1, 0)
         size, filters = kernel.shape[0], kernel.shape[-1]
-        if stride > 1 and size > 1:  # Keras's "same" pads unevenly under a stride.
+        if stride > 1 and size > 1:  # With a stride, Keras's "same" pads one side more than torchvision does.
             x = layers.ZeroPadding2D(size // 2)(x)
         conv = layers.Conv2D(filters, size, stride, "valid" if stride > 1 else "same", use_bias=False, name=conv_name)
         norm = layers.BatchNormalization(epsilon=1e-5, momentum=0.9, name=norm_name)
