@@ -7,6 +7,7 @@ import sys
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfadv
 from tfadv.victims.loading import load_model
@@ -127,6 +128,53 @@ def test_keras_hub_retinanet_gives_boxes_in_the_inputs_pixels(crop, pad, scale, 
         model.predict(x, verbose=0), found, lambda yxyx: (yxyx.reshape(2, 2)[:, ::-1] * scale + start).ravel()
     )
     assert np.abs(gradient).max() > 0
+
+
+@pytest.mark.parametrize("declared", ["yxyx", "xyxy"])
+def test_keras_hub_d_fine(declared, rng):
+    hub = package("keras_hub")
+    shared = {"out_features": ["stage1", "stage2"], "image_shape": (32, 64, 3)}
+    features = hub.models.HGNetV2Backbone(
+        stem_channels=[3, 8, 8],
+        stackwise_stage_filters=[[8, 8, 16, 1, 1, 3], [16, 8, 32, 1, 1, 3]],
+        apply_downsample=[False, True],
+        use_lightweight_conv_block=[False, False],
+        depths=[1, 1],
+        hidden_sizes=[16, 32],
+        embedding_size=8,
+        use_learnable_affine_block=True,
+        hidden_act="relu",
+        **shared,
+    )
+    sizes = dict.fromkeys(
+        ("encoder_hidden_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim", "lqe_hidden_dim"), 16
+    )
+    sizes |= dict.fromkeys(("num_labels", "num_feature_levels", "num_attention_heads", "decoder_attention_heads"), 2)
+    sizes |= dict.fromkeys(("num_encoder_layers", "num_decoder_layers", "num_lqe_layers"), 1)
+    backbone = hub.models.DFineBackbone(
+        backbone=features,
+        decoder_in_channels=[16, 16],
+        num_denoising=0,
+        learn_initial_query=False,
+        num_queries=5,
+        anchor_image_size=(32, 64),
+        feat_strides=[4, 8],
+        encoder_in_channels=[16, 32],
+        encode_proj_layers=[1],
+        hidden_expansion=0.5,
+        depth_multiplier=0.5,
+        eval_idx=-1,
+        decoder_n_points=[2, 2],
+        **sizes,
+        **shared,
+    )
+    model = hub.models.DFineObjectDetector(backbone, 2, declared)
+    model.prediction_decoder.confidence_threshold = 0.0
+    model.jit_compile, x = False, photos(rng, 32, 64)
+    found = tf.nest.map_structure(np.asarray, tf.function(Victim(model), autograph=False)(x))
+    centres = (found["boxes"][..., :2] + found["boxes"][..., 2:]) / 2
+    np.testing.assert_allclose(centres, model(x)["pred_boxes"][..., :2] * [64, 32], atol=1e-3)
+    assert_among_candidates(model.predict(x, verbose=0), found, lambda yxyx: yxyx[[1, 0, 3, 2]])
 
 
 WITH_ADDONS = """

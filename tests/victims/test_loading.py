@@ -145,3 +145,29 @@ def test_what_is_not_a_model(make_net, tmp_path):
     for name in ("net.weights.h5", "text.keras"):
         with pytest.raises(ValueError, match="as a whole model"):
             load_model(tmp_path / name)
+
+
+def test_a_damaged_file_is_called_so(make_net, tmp_path):
+    net = make_net()
+    net.save(path := tmp_path / "net.keras")
+    whole = path.read_bytes()
+    for content in (b"", whole[:-30], whole.replace(net.get_weights()[0].tobytes()[:8], bytes(8))):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated, damaged"):
+            load_model(path)
+    net.save(tmp_path / "net.h5")
+    (tmp_path / "net.h5").replace(path)
+    with pytest.raises(ValueError, match=r"HDF5.*\.h5"):
+        load_model(path)
+    net.export(tmp_path / "net", verbose=False)
+    (data,) = tmp_path.glob("net/variables/*.data-*")
+    data.write_bytes(data.read_bytes()[:100])
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        load_model(tmp_path / "net")
+
+
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "MobileNetV3Large"])
+def test_an_application_of_any_size_takes_that_of_its_weights(name, monkeypatch):
+    build = getattr(keras.applications, name)
+    monkeypatch.setattr(keras.applications, name, lambda weights: build(weights=None))
+    assert Victim(load_model(name)).input_shape == (224, 224, 3)

@@ -6,6 +6,7 @@ Neither package is imported. Their models are known by their attributes.
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfadv.engine.tensors import require
@@ -44,19 +45,21 @@ def _candidates(model: Any, outputs: dict[str, tf.Tensor], images: tf.Tensor) ->
         found = type(model).decode_predictions(
             _WithoutSuppression(model), dict(zip(outputs, parts, strict=True)), images
         )
-        return [tf.cast(found["boxes"], tf.float32), found["scores"]]
+        # D-FINE, the detector with "pred_boxes", decodes to yxyx whatever format it declares.
+        source = "yxyx" if "pred_boxes" in outputs else model.bounding_box_format
+        boxes = keras.utils.bounding_boxes.convert_format(found["boxes"], source, "xyxy", *images.shape[1:3])
+        return [tf.cast(boxes, tf.float32), found["scores"]]
 
     arguments = [tf.stop_gradient(images), *outputs.values()]
     if images.shape[1:].is_fully_defined():
         return decode(*arguments)
-    boxes, scores = tf.py_function(decode, arguments, [tf.float32] * 2)  # Anchors are laid out in Python.
+    # A detector needs the image's size as Python numbers to make its anchors, so here it must run eagerly.
+    boxes, scores = tf.py_function(decode, arguments, [tf.float32] * 2)
     return [tf.ensure_shape(boxes, [None, None, 4]), tf.ensure_shape(scores, [None, None, model.num_classes])]
 
 
 class _WithoutSuppression:
-    """Stands in for a detector in its own `decode_predictions`, and for that detector's last step."""
-
-    bounding_box_format = "xyxy"
+    """Acts as the detector in its own `decode_predictions`, and as a `prediction_decoder` that keeps every box."""
 
     def __init__(self, model: Any) -> None:
         self._model, self.prediction_decoder = model, self

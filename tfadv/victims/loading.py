@@ -3,7 +3,11 @@
 import importlib.util
 import os
 import sys
+import traceback
 import types
+import warnings
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +53,7 @@ def load_model(
         inner = "".join(f" {found.parent} is one." for found in sorted(path.glob("*/saved_model.pb")))
         raise ValueError(f"{path} is not a SavedModel: it has no saved_model.pb.{inner}")
     if before == "zoo":
-        from tfadv import zoo  # It imports the tasks, and they import this package.
+        from tfadv import zoo  # The zoo imports this package through the tasks, so it is imported late.
 
         return zoo.load(name)
     if before.endswith(".py"):
@@ -65,13 +69,30 @@ def load_model(
     )
 
 
+def check_archive(path: Path) -> None:
+    """Refuses a damaged `.keras` file, which Keras would report as not found, or load with the wrong weights."""
+    with path.open("rb") as file:
+        if file.read(4) == b"\x89HDF":
+            raise ValueError(f"{path} is an HDF5 file, as old versions of Keras wrote. Rename it to end in .h5.")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} has the wrong checksum")
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+            raise ValueError(
+                f"Keras cannot load {path} as a whole model: it is truncated, damaged or not a Keras file ({error})."
+            ) from error
+
+
 def _keras_file(path: Path, custom_objects: dict[str, Any], trust: bool) -> keras.Model:
-    # Once Addons is imported, its layers would be preferred to ours, and Keras 3 cannot build them.
+    if path.suffix == ".keras" and path.is_file():
+        check_archive(path)
+    # Importing Addons registers its layers. Keras 3 cannot build those, and would prefer them to `OLD_LAYERS`.
     registered = keras.saving.get_custom_objects()
     hidden = {name: registered.pop(name) for name in OLD_LAYERS if name.startswith("Addons>") and name in registered}
     try:
         return keras.saving.load_model(path, {**OLD_LAYERS, **custom_objects}, compile=False, safe_mode=not trust)
-    except (ValueError, TypeError, OSError) as error:
+    except (ValueError, TypeError, KeyError, OSError) as error:
         if "safe_mode=False" in str(error):
             raise ValueError(f"{path} holds code, such as a Lambda layer, that loading would run. {_TRUST}") from None
         if "Could not locate" in str(error) or "Unknown layer" in str(error):
@@ -92,7 +113,10 @@ def _is_saved_model(path: Path) -> bool:
 def _saved_model(path: Path, name: str | None, trust: bool) -> Any:
     if not trust and (found := _operations_reaching_outside(path)):
         raise ValueError(f"{path} holds operations that use files or call Python: {', '.join(found)}. {_TRUST}")
-    loaded = tf.saved_model.load(str(path))
+    try:
+        loaded = tf.saved_model.load(str(path))
+    except (tf.errors.DataLossError, tf.errors.OutOfRangeError, IndexError) as error:  # A short read raises the last.
+        raise ValueError(f"The variables of {path} are truncated or damaged: {error}") from error
     model = (
         loaded if name is None and callable(loaded) and not loaded.signatures else conventions.signature(loaded, name)
     )
@@ -120,9 +144,13 @@ def _python(path: Path, name: str, trust: bool) -> Any:
         raise ValueError(f"Loading {name!r} would run {path}. {_TRUST}")
     spec: Any = importlib.util.spec_from_file_location(f"tfadv_model_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))  # As for a script, its neighbours can be imported.
+    sys.path.insert(0, folder := str(path.resolve().parent))  # The file may import modules that lie beside it.
     try:
         spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        where = f" in line {lines[-1]}" if lines else ""
+        raise ValueError(f"Running {path} failed{where}. {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
     if not hasattr(module, name):
@@ -132,9 +160,12 @@ def _python(path: Path, name: str, trust: bool) -> Any:
 
 def _application(name: str) -> keras.Model:
     families = {key: one for key, one in vars(keras.applications).items() if isinstance(one, types.ModuleType)}
-    # MobileNetV3's module is the one that does not list its models.
+    # Each family's module lists its models, except for `mobilenet_v3`.
     family = next((one for one in families.values() if hasattr(one, name)), None)
     family = family or families["mobilenet_v3" if name.startswith("MobileNetV3") else name]
-    network = getattr(keras.applications, name)(weights="imagenet")
-    images = keras.Input(network.input_shape[1:], name="images")
+    # MobileNetV3 leaves its input size open, and warns that its weights were trained at 224 pixels.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`input_shape` is undefined")
+        network = getattr(keras.applications, name)(weights="imagenet")
+    images = keras.Input([size or 224 for size in network.input_shape[1:]], name="images")
     return keras.Model(images, network(family.preprocess_input(images)), name=name)
