@@ -55,6 +55,25 @@ def generator(out):
     return [*np.concatenate([array.ravel() for array in made.get_weights()]).tolist(), np.log(history["score"][0])]
 
 
+def hardening(out):
+    """Batches of 8 go to the replicas as 4 and 4, a batch of 5 unevenly, and a batch of 1 to the first alone."""
+    found = []
+    mean, summed = (keras.losses.SparseCategoricalCrossentropy(True, reduction=how) for how in ("mean", "sum"))
+    shared = {"synchronized": True}
+    for norm, loss, size in (({}, mean, 1), (shared, None, 9), (shared, mean, 13), (shared, summed, 9)):
+        keras.utils.set_random_seed(0)
+        parts = [keras.layers.Conv2D(2, 3), keras.layers.BatchNormalization(momentum=0.5, **norm)]
+        head = keras.layers.Dense(4, kernel_regularizer=None if loss is summed else "l2")
+        net = keras.Sequential([keras.Input((8, 8, 3)), *parts, keras.layers.Flatten(), head])
+        made = tfadv.AdversarialTraining(net, tfadv.FGSM(net, epsilon=0.01, value_range=(0, 1)))
+        made.compile(keras.optimizers.SGD(0.01), loss, metrics=["accuracy"], weighted_metrics=["accuracy"])
+        data = tf.data.Dataset.from_tensor_slices((x[:size] / 255, y[:size], np.linspace(1, 2, size))).batch(8)
+        history = made.fit(data, epochs=2, shuffle=False, verbose=0).history
+        logs = made.evaluate(x[:17] / 255, y[:17], batch_size=8, verbose=0, return_dict=True)
+        found += [np.ravel(part) for part in (*net.get_weights(), *history.values(), *logs.values())]
+    return np.concatenate(found).tolist()
+
+
 def bulk(out):
     photos = f"{sys.argv[1]}/photos"
     os.makedirs(photos, exist_ok=True)
@@ -67,7 +86,7 @@ def bulk(out):
 
 
 found = {}
-for job in (evaluation,) if "TF_CONFIG" in os.environ else (evaluation, generator, bulk):
+for job in (evaluation,) if "TF_CONFIG" in os.environ else (evaluation, generator, hardening, bulk):
     one = job(f"{sys.argv[1]}/{job.__name__}-{os.getpid()}-one")
     with strategy.scope():
         found[job.__name__] = one, job(f"{sys.argv[1]}/{job.__name__}-many")

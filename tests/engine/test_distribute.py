@@ -28,6 +28,7 @@ def test_two_devices_give_the_results_of_one(tmp_path, vgg_file):
     assert sorted(start for start, _ in found["places"]) == [0, 16, 32]
     assert {place for _, place in found["places"]} == {"CPU:0", "CPU:1"}
     np.testing.assert_allclose(*found["generator"], atol=1e-3)
+    np.testing.assert_allclose(*found["hardening"], atol=1e-4, rtol=1e-4, equal_nan=False)
     assert found["bulk"][0] == found["bulk"][1]
 
 

@@ -70,6 +70,15 @@ def test_trades(data):
     assert_same_weights(model, twin)
 
 
+def test_trades_logs_metrics_under_attack(data):
+    x, model = data[0], network()
+    y = np.argmax(model(x), 1)
+    hardened = tfadv.AdversarialTraining(model, attack := tfadv.APGD(model, steps=5, **BUDGET), trades=1)
+    hardened.compile(keras.optimizers.SGD(0.0), LOSS, metrics=["accuracy"])
+    left = np.mean(np.argmax(model(attack(x, y)), 1) == y)
+    assert hardened.train_on_batch(x, y, return_dict=True)["accuracy"] == pytest.approx(left, abs=0.07) and left < 0.8
+
+
 def test_trades_attacks_the_divergence(data):
     (x, y), model = data, network()
     hardened = tfadv.AdversarialTraining(model, tfadv.PGD(model, steps=10, **BUDGET), trades=1)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, override
 
 import keras
 import numpy as np
@@ -17,13 +17,10 @@ from tfadv.attacks.white_box import WhiteBox
 from tfadv.engine.tensors import expand_like
 from tfadv.objectives.margins import picks_one_class
 from tfadv.tasks import Classification, Speech, Task, resolve
+from tfadv.training import replicas
+from tfadv.training.base import AttackModel
 from tfadv.victims import outputs
 from tfadv.victims.victim import Victim, check_registered, restore
-
-
-class _Pair(NamedTuple):
-    clean: Any
-    adversarial: Any
 
 
 @dataclasses.dataclass
@@ -32,7 +29,7 @@ class _Held:
 
     given: Attack
     training: Attack
-    restored: bool  # If not, the attack's network is the owner's, which loading weights must not touch.
+    restored: bool  # An attack that did not come from a file holds the user's network, which loading must not change.
     task: Task
     input: str | None
 
@@ -56,7 +53,7 @@ class _Divergence(Classification):
 
 
 @keras.saving.register_keras_serializable("tfadv")
-class AdversarialTraining(keras.Model):
+class AdversarialTraining(AttackModel):
     """Trains `model` on inputs that `attack` has perturbed against its current weights.
 
     >>> hardened = tfadv.AdversarialTraining(model, tfadv.PGD(model, epsilon=0.3, value_range=(0, 1), steps=10))
@@ -113,20 +110,15 @@ class AdversarialTraining(keras.Model):
         """The attack that was given. Its `epsilon`, `steps` and `seed` may be assigned between epochs."""
         return self._held.given
 
+    @override
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        inputs = inputs.clean if isinstance(inputs, _Pair) else inputs
         if (preprocess := self._victim_option("preprocess")) is not None:
             inputs = self._on_attacked(inputs, lambda x: preprocess(tf.cast(x, tf.float32)))
         return self.model(inputs, training=training)
 
-    def make_train_function(self, force: bool = False) -> None:
-        self._follow_attack("train_function", super().make_train_function, force)
-
-    def make_test_function(self, force: bool = False) -> None:
-        self._follow_attack("test_function", super().make_test_function, force)
-
+    @override
     def train_step(self, data: Any) -> Any:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        x, y, weights, count = replicas.share(data)
         attack = self._held.training
         options: dict[str, Any] = {"training": True}
         if self.warmup:
@@ -134,36 +126,46 @@ class AdversarialTraining(keras.Model):
             options["epsilon"] = share * self.attack.epsilon
         attack.steps, attack.epsilon, attack.seed = self.attack.steps, self.attack.epsilon, self.attack.seed
         adversarial = self._perturb(attack, x, y if attack is self.attack else None, **options)
-        return super().train_step((adversarial if self.trades is None else _Pair(x, adversarial), y, weights))
+        with tf.GradientTape() as tape:
+            if self.trades is None:
+                attacked = self(adversarial, training=True)
+                loss = self.compute_loss(adversarial, y, attacked, weights)
+            else:
+                clean = self(x, training=True)
+                loss = self.compute_loss(x, y, clean, weights)
+                task, attacked = _Divergence(from_logits=self._task.from_logits), self(adversarial, training=True)
+                loss += self.trades * _mean(
+                    task.loss(self._read(task, attacked, x), self._read(task, clean, x)), weights
+                )
+            loss = replicas.weigh(loss, count, self.loss)
+            scaled = self.optimizer.scale_loss(loss)
+        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
+        replicas.average_statistics(self.model, count)
+        return self._log(loss, count, adversarial, y, attacked, weights)
 
+    @override
     def test_step(self, data: Any) -> Any:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        return super().test_step((self._perturb(self.attack, x, y), y, weights))
+        x, y, weights, count = replicas.share(data)
+        adversarial = self._perturb(self.attack, x, y)
+        attacked = self(adversarial, training=False)
+        loss = replicas.weigh(self.compute_loss(adversarial, y, attacked, weights, training=False), count, self.loss)
+        return self._log(loss, count, adversarial, y, attacked, weights)
 
+    @override
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
     ) -> tf.Tensor:
-        def mean(losses: tf.Tensor) -> tf.Tensor:
-            if sample_weight is not None and any(size != 1 for size in sample_weight.shape[1:]):
-                raise ValueError("The task's loss and TRADES take one weight for each example. Give compile a loss.")
-            weights = 1.0 if sample_weight is None else tf.reshape(tf.cast(sample_weight, tf.float32), [-1])
-            return tf.nn.compute_average_loss(losses * weights)
-
         if self.loss is not None:
-            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        else:
-            read = self._read(self._task, y_pred, x)
-            loss = mean(self._task.loss(read, self._task.read_labels(self._labels(y), read)))
-            loss += tf.nn.scale_regularization_loss(tf.add_n([0.0, *(tf.reduce_sum(part) for part in self.losses)]))
-        if isinstance(x, _Pair):
-            task, attacked = _Divergence(from_logits=self._task.from_logits), self(x.adversarial, training=training)
-            loss += self.trades * mean(task.loss(self._read(task, attacked, x), self._read(task, y_pred, x)))
-        return loss
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        read = self._read(self._task, y_pred, x)
+        loss = _mean(self._task.loss(read, self._task.read_labels(self._labels(y), read)), sample_weight)
+        return loss + tf.nn.scale_regularization_loss(tf.add_n([0.0, *(tf.reduce_sum(part) for part in self.losses)]))
 
+    @override
     def get_config(self) -> dict[str, Any]:
-        self.attack.save_own_variables({})  # Refuses an attack that could not be loaded.
+        self.attack.save_own_variables({})  # This raises for an attack that could not be loaded again.
         check_registered(type(self._task))
-        # Keras notices that the attack's model is ours, and restores the two as one.
+        # If the attack holds `self.model`, Keras stores that once, and restores it as one shared object.
         parts = {"model": self.model, "attack": self.attack, "task": self._task, "input": self._held.input}
         return {**super().get_config(), **parts, "trades": self.trades, "warmup": self.warmup}
 
@@ -171,6 +173,7 @@ class AdversarialTraining(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config)
 
+    @override
     def save_own_variables(self, store: Any) -> None:
         own: dict[str, Any] = {}
         if not self._holds_model:
@@ -181,6 +184,7 @@ class AdversarialTraining(keras.Model):
         for index, array in enumerate(self.attack.get_weights()):
             store[f"weight_{index}"] = array
 
+    @override
     def load_own_variables(self, store: Any) -> None:
         if not self._held.restored:
             return
@@ -188,6 +192,7 @@ class AdversarialTraining(keras.Model):
             self.attack.load_own_variables({key[4:]: store[key] for key in list(store.keys()) if key[:4] == "own_"})
         self.attack.set_weights([np.asarray(store[f"weight_{index}"]) for index in range(len(self.attack.weights))])
 
+    @override
     def export(
         self,
         filepath: Any,
@@ -213,26 +218,24 @@ class AdversarialTraining(keras.Model):
     def _holds_model(self) -> bool:
         return isinstance(self.attack, WhiteBox) and self.attack._victim.model is self.model
 
-    def _follow_attack(self, name: str, make: Callable[[bool], Any], force: bool) -> None:
-        """Has Keras's step function traced again whenever a setting of the attack has been assigned."""
-        traced: dict[Any, Any] = {}
+    @override
+    def _traced_parts(self) -> tuple[Attack, list[Any]]:
+        return self.attack, [self.model, *self.attack.get_config().values()]
 
-        def function(*args: Any) -> Any:
-            if (settings := (self.attack.epsilon, self.attack.steps, self.attack.seed)) not in traced:
-                make(True)
-                traced.clear()
-                traced[settings] = getattr(self, name)
-                setattr(self, name, function)
-            return traced[settings](*args)
-
-        if force or getattr(self, name) is None:
-            setattr(self, name, function)
+    def _log(self, loss: tf.Tensor, count: tf.Tensor, *batch: Any) -> Any:
+        """Updates the metrics, unless this replica's examples are borrowed."""
+        self._loss_tracker.update_state(replicas.total(loss), count)
+        if (
+            self.distribute_strategy.num_replicas_in_sync == 1
+        ):  # Metrics may be unbuilt, and a branch cannot build them.
+            return self.compute_metrics(*batch)
+        return tf.cond(count > 0, lambda: self.compute_metrics(*batch), self.get_metrics_result)
 
     def _victim_option(self, name: str) -> Any:
         return getattr(self.attack._victim, name) if self._holds_model else None
 
     def _diverging(self, attack: Attack) -> Attack:
-        """PGD and its kin raise TRADES's divergence. Other attacks keep their own objective."""
+        """PGD and its subclasses raise TRADES's divergence. Other attacks keep their own objective."""
         if not isinstance(attack, PGD):
             return attack
         changes = {"task": _Divergence(from_logits=self._task.from_logits), "random_start": True}
@@ -258,7 +261,7 @@ class AdversarialTraining(keras.Model):
     def _perturb(self, attack: Attack, x: Any, y: Any, **options: Any) -> Any:
         if not self.model.built:  # Weights cannot be made inside the attack's loop.
             self(x)
-        if "epsilon" in options:  # A growing budget passes through sizes that whole numbers cannot hold.
+        if "epsilon" in options:  # The warm-up's budget may be less than 1, so integer inputs are attacked as floats.
             x = self._on_attacked(x, lambda part: tf.cast(part, tf.float32))
             grid = self._task.grid(self._attacked(x).shape.rank, attack.value_range) or 0.0
             options["epsilon"] = tf.maximum(options["epsilon"], min(grid, attack.epsilon))
@@ -272,9 +275,15 @@ class AdversarialTraining(keras.Model):
         """The task's reading of outputs that have been computed already."""
         names = getattr(self.model, "output_names", None) or ()
         chosen = outputs.read(predictions, self._victim_option("output"), names)
-        inputs = inputs.clean if isinstance(inputs, _Pair) else inputs
         x = tf.cast(self._attacked(inputs), tf.float32)
         return task.run(lambda given: chosen if given is x else outputs.read(self(given, training=False), None), x)
+
+
+def _mean(losses: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+    if weights is not None and any(size != 1 for size in weights.shape[1:]):
+        raise ValueError("The task's loss and TRADES take one weight for each example. Give compile a loss.")
+    weights = 1.0 if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
+    return tf.nn.compute_average_loss(losses * weights)
 
 
 def _unpadded(clips: tf.Tensor) -> tf.Tensor:
@@ -284,7 +293,7 @@ def _unpadded(clips: tf.Tensor) -> tf.Tensor:
 
 
 def _check_foreign(attack: WhiteBox, model: keras.Layer) -> None:
-    """An attack on something else than `model` may be meant, but it cannot tell how to run `model`."""
+    """Checks an attack that holds another model or a function. Its `preprocess` may not suit `model`."""
     victim = attack._victim
     if victim.preprocess is not None:
         raise ValueError("The attack has preprocess= but holds another model or a function. Build it on this model.")

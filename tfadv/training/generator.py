@@ -1,7 +1,7 @@
 """A network that learns an attack's objective, and then perturbs an image in one pass."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, override
 
 import keras
 import numpy as np
@@ -13,12 +13,13 @@ from tfadv.attacks.base import Attack, Batch, Unlabelled
 from tfadv.attacks.nrdm import NRDM
 from tfadv.engine import device, views
 from tfadv.engine.constraints import L2Ball
+from tfadv.training.base import AttackModel
 from tfadv.victims.victim import restore
 
 _STRIDE = 8
 _LEARNING_RATE = 2e-3
-_OVERSHOOT = 1.1  # Lets tanh reach the edge of the budget while it still has a slope.
-# A saved generator does not hold its default objective. These settings, and the channel weights, must thus stay fixed.
+_OVERSHOOT = 1.1  # With this factor, tanh reaches the edge of the budget while it still has a slope.
+# A saved generator rebuilds its default objective from these settings and NRDM's channel weights, so keep both fixed.
 OBJECTIVE: dict[str, Any] = {"sizes": (128, 160, 192), "amplification": 1, "smooth_pooling": False}
 
 
@@ -28,11 +29,11 @@ class _Teacher:
 
     attack: Attack
     given: bool
-    restored: bool  # If not, its network is the owner's, which loading weights must not touch.
+    restored: bool  # An attack that did not come from a file holds the user's network, which loading must not change.
 
 
 @keras.saving.register_keras_serializable("tfadv")
-class Generator(Unlabelled, keras.Model):
+class Generator(Unlabelled, AttackModel):
     """A small fully convolutional model that turns an image into an adversarial one, inside the budget by construction.
 
     >>> generator = tfadv.Generator(epsilon=16, value_range=(0, 255))
@@ -73,7 +74,7 @@ class Generator(Unlabelled, keras.Model):
         self._size, self._width = int(size), arguments.whole_number("width", width, 4)
         self.network = _network(self._size, self._width, self.seed)
         self.score = keras.metrics.Mean(name="score")
-        self.score._direction = "up"  # For callbacks that monitor it.
+        self.score._direction = "up"  # This tells callbacks such as EarlyStopping that a higher score is better.
         self.compile(keras.optimizers.Adam(_LEARNING_RATE, beta_2=0.99))
         self.optimizer.build(self.trainable_weights)
 
@@ -81,24 +82,27 @@ class Generator(Unlabelled, keras.Model):
     def metrics(self) -> list[keras.Metric]:
         return [self.score]
 
+    @override
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch, weights = self._lesson(data)
         with tf.GradientTape() as tape:
             x = self._forward(batch, tf.float32)
             with tape.stop_recording():
                 gradient = self._read(batch, x, weights)
-            # Each image pulls equally hard, and every replica's images count alike.
+            # Each image's gradient is scaled to length 1, and the mean is over the images of all replicas.
             pull = tf.reduce_sum(L2Ball.steepest(gradient) * x, [1, 2, 3]) / self._span
             count = tf.distribute.get_replica_context().all_reduce("sum", tf.cast(tf.shape(x)[0], tf.float32))
             loss = self.optimizer.scale_loss(-tf.reduce_sum(weights * pull) / count)
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         return self.get_metrics_result()
 
+    @override
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch, weights = self._lesson(data)
         self._read(batch, self._forward(batch, tf.float32), weights)
         return self.get_metrics_result()
 
+    @override
     def get_config(self) -> dict[str, Any]:
         config = {name: value for name, value in super().get_config().items() if name != "steps"}
         teacher = self._teacher.attack if self._teacher.given else None
@@ -108,13 +112,19 @@ class Generator(Unlabelled, keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config)
 
+    @override
     def save_own_variables(self, store: Any) -> None:
         if self._teacher.given:
             self._teacher.attack.save_own_variables(store)
 
+    @override
     def load_own_variables(self, store: Any) -> None:
         if self._teacher.restored:
             self._teacher.attack.load_own_variables(store)
+
+    @override
+    def _traced_parts(self) -> tuple[Attack, list[Any]]:
+        return self, [self.network, *self._teacher.attack.get_config().values()]
 
     def _original(self) -> Attack:
         return self._teacher.attack
@@ -142,7 +152,8 @@ class Generator(Unlabelled, keras.Model):
         low, high = self._limits(tf.float32)
         small = views.resize(2 * (batch.x - low) / (high - low) - 1, self._size, self._size)
         small = tf.ensure_shape(small + tf.zeros(3), [None, self._size, self._size, 3])
-        examples = tf.shape(small)[0]  # A replica may have none, and then oneDNN's convolutions return wrong shapes.
+        # oneDNN's convolutions return wrong shapes for an empty batch, so a replica with no image gets a blank one.
+        examples = tf.shape(small)[0]
         small = tf.pad(small, [[0, tf.maximum(1 - examples, 0)], [0, 0], [0, 0], [0, 0]])
         raw = tf.cast(device.never_alone(self.network, small)[:examples], tf.float32)
         raw = raw if batch.x.shape[-1] == 3 else tf.reduce_mean(raw, -1, keepdims=True)

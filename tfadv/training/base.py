@@ -1,0 +1,119 @@
+"""What the generator and adversarial training share: steps that follow the model, and saving that loses no file."""
+
+import contextlib
+import functools
+import operator
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, override
+
+import keras
+
+from tfadv.attacks.base import Attack
+from tfadv.io.files import atomic_write
+
+
+class AttackModel(keras.Model):
+    """A Keras model whose steps run an attack.
+
+    A traced step freezes everything but variables, such as a Normalization layer's statistics. So each `fit` and
+    `evaluate` traces its step afresh. Tracing is too slow for every batch, so `train_on_batch` and its kin trace again
+    when a setting of the attack or an attribute of a layer has been assigned.
+    """
+
+    def _traced_parts(self) -> tuple[Attack, list[Any]]:
+        """The attack whose settings the steps read, and the objects that they run."""
+        raise NotImplementedError
+
+    @override
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        self.train_function = self.test_function = None
+        return super().fit(*args, **kwargs)
+
+    @override
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("_use_cached_eval_dataset"):  # `fit` passes this when it validates after an epoch.
+            self.test_function = None
+        return super().evaluate(*args, **kwargs)
+
+    @override
+    def make_train_function(self, force: bool = False) -> None:
+        self._follow("train_function", super().make_train_function, force)
+
+    @override
+    def make_test_function(self, force: bool = False) -> None:
+        self._follow("test_function", super().make_test_function, force)
+
+    @override
+    def make_predict_function(self, force: bool = False) -> None:
+        self._follow("predict_function", super().make_predict_function, force)
+
+    @override
+    def save(self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any) -> None:
+        """As in Keras, but a save that is refused or fails leaves the old file whole."""
+        self.save_own_variables({})  # This refuses a held function by its name, before Keras fails to write it as JSON.
+        _save_whole(functools.partial(super().save, zipped=zipped, **kwargs), filepath, overwrite)
+
+    @override
+    def save_weights(self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None) -> None:
+        """As in Keras, but a save that is refused or fails leaves the old file whole."""
+        _save_whole(functools.partial(super().save_weights, max_shard_size=max_shard_size), filepath, overwrite)
+
+    @override
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        # Keras builds from the mean of the replicas' first batches, which fails if they differ in length.
+        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+            *_, batches = next(iter(iterator))
+            iterator, data_batch = None, self.distribute_strategy.experimental_local_results(next(batches))[0]
+        super()._maybe_symbolic_build(iterator, data_batch)
+
+    def _follow(self, name: str, make: Callable[[bool], Any], force: bool) -> None:
+        """Sets Keras's step function `name` to one that is traced again after a setting has been assigned."""
+        if getattr(self, name) is not None and not force:
+            return
+        attack, parts = self._traced_parts()
+        step: Any = None
+        settings, attributes = None, _attributes(parts)
+
+        def function(*args: Any) -> Any:
+            nonlocal step, settings, attributes
+            now = (attack.epsilon, attack.steps, attack.seed)
+            if now != settings or not all(map(operator.is_, _attributes(parts), attributes)):
+                make(True)
+                step, settings = getattr(self, name), now
+                setattr(self, name, function)
+            results = step(*args)
+            attributes = _attributes(parts)  # They are read afterwards, since a layer may set some when it is traced.
+            return results
+
+        setattr(self, name, function)
+
+
+def _attributes(parts: list[Any]) -> list[Any]:
+    """The values of the public attributes of every Keras layer in `parts`."""
+    layers = [layer for part in parts if isinstance(part, keras.Layer) for layer in part._flatten_layers()]
+    public = [value for layer in layers for name, value in vars(layer).items() if not name.startswith("_")]
+    return [*public, *(layer.trainable for layer in layers)]
+
+
+def _save_whole(save: Callable[[Any, bool], None], filepath: Any, overwrite: bool) -> None:
+    """Keras empties its file before it asks the layers for their state, so it is given a scratch folder to write in."""
+    if "://" in str(filepath):  # Keras uploads to a remote path only what it has finished.
+        return save(filepath, overwrite)
+    path = Path(filepath)
+    if not overwrite and path.exists() and input(f"{path} exists. Overwrite it? [y/n] ").strip().lower() != "y":
+        return
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as replacements:
+        save(os.path.join(scratch, path.name), True)
+        for new in filter(Path.is_file, Path(scratch).rglob("*")):  # Shards and `zipped=False` make several files.
+            target = (path.parent / new.relative_to(scratch)).resolve()
+            file = replacements.enter_context(atomic_write(target))
+            if target.exists():
+                target.open("r+b").close()  # This refuses a read-only file, which a rename would replace.
+                shutil.copymode(target, file.name)
+            with new.open("rb") as source:
+                shutil.copyfileobj(source, file)
+            file.flush()
