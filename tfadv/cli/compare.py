@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from tfadv.io.terminal import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("before", "after"):
@@ -12,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tfadv.evaluation.report import compare
 
-    print(compare(args.before, args.after))
+    print(*map(printable, str(compare(args.before, args.after)).split("\n")), sep="\n")
     return 0

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from tfadv.cli.startup import load_tensorflow
 from tfadv.io.files import atomic_write
+from tfadv.io.terminal import printable
 
 _EPSILON = 16
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
-    print("Attacking three photos with NRDM. The first run downloads 110 MB of weights.", flush=True)
+    print("Attacking three photos with NRDM. The first run downloads 660 MB of weights.", flush=True)
     load_tensorflow()
     import scipy.special
     import skimage.data
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     for old, new in zip(before, after, strict=True):
         print(f"ResNet-50: {old} -> {new}")
     _draw(args.out / "demo.png", clean, adversarial, before, after)
-    print(f"Wrote {args.out / 'demo.png'}")
+    print(printable(f"Wrote {args.out / 'demo.png'}"))
     return 0
 
 

@@ -5,7 +5,6 @@ import itertools
 import sys
 import tempfile
 import time
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,11 @@ from tqdm import tqdm
 from tfadv.cli import options
 from tfadv.cli.startup import all_devices, load_tensorflow
 from tfadv.io import images
-from tfadv.io.files import atomic_write, walk
+from tfadv.io.files import walk
 from tfadv.io.progress import progress
+from tfadv.io.terminal import printable
 
-_SIDE = 192  # The largest size at which NRDM's default looks at an image.
+_SIDE = 192  # The generator's default objective sees an image at this size at most.
 _SMALLEST_CROP = 0.6
 _CHECKPOINT_SECONDS = 30
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             "--out must end in .keras, --steps and --batch-size must be at least 1, and --seed at least 0."
         )
     files = _find(args.images)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
+    _check_writable(args.out)
     load_tensorflow()
     import keras
     import tensorflow as tf
@@ -53,12 +53,13 @@ def run(args: argparse.Namespace) -> int:
         generator = _start(args)
     done, size = int(generator.optimizer.iterations.numpy()), args.batch_size * strategy.num_replicas_in_sync
     if done >= args.steps:
-        print(f"{args.out} has had {done} steps already. Give more with --steps to go on.")
+        print(printable(f"{args.out} has had {done} steps already. Give more with --steps to go on."))
         return 0
 
     unreadable: set[Path] = set()
     spec = tf.TensorSpec((_SIDE, _SIDE, 3), tf.uint8)
-    next(_crops(files, 0, args.seed, unreadable))  # Inside tf.data, its error would be unreadable itself.
+    # If no image can be read, this says so before tf.data wraps the error in a long one of its own.
+    next(_crops(files, 0, args.seed, unreadable))
     crops = tf.data.Dataset.from_generator(
         lambda: _crops(files, done * size, args.seed, unreadable), output_signature=spec
     )
@@ -70,15 +71,15 @@ def run(args: argparse.Namespace) -> int:
             bar.set_postfix_str(f"distortion {float(logs['score']):.3g}", refresh=False)
             bar.update()
             if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
-                _save(generator, args.out)
+                generator.save(args.out)
                 generator.reset_metrics()
                 saved_at = time.monotonic()
 
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step)]
         batches = crops.batch(size).prefetch(1)
         generator.fit(batches, steps_per_epoch=args.steps - done, shuffle=False, verbose=0, callbacks=callbacks)
-    _save(generator, args.out)
-    print(f"Wrote {args.out}" + (f"; {len(unreadable)} file(s) could not be read" if unreadable else ""))
+    generator.save(args.out)
+    print(f"Wrote {printable(args.out)}" + (f"; {len(unreadable)} file(s) could not be read" if unreadable else ""))
     return 1 if unreadable else 0
 
 
@@ -94,18 +95,31 @@ def _find(inputs: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def _check_writable(path: Path) -> None:
+    """Saving needs to make a new file in the folder, and to have the right to replace the old one."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        if path.exists():
+            path.open("r+b").close()
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+
+
 def _start(args: argparse.Namespace) -> Any:
     """A new generator, or the one that an earlier run left."""
     import keras
 
     from tfadv.attacks.nrdm import NRDM
     from tfadv.training.generator import OBJECTIVE, Generator
+    from tfadv.victims.loading import check_archive
 
     budget = {"epsilon": args.epsilon, "value_range": (0, 255)}
     if not args.out.exists():
         teacher = args.weights and NRDM(weights=args.weights, **budget, **OBJECTIVE)
         return Generator(attack=teacher, seed=args.seed, **budget)
-    generator = keras.saving.load_model(args.out) if zipfile.is_zipfile(args.out) else None
+    check_archive(args.out)
+    generator = keras.saving.load_model(args.out)
     wanted = {**budget, "seed": args.seed}
     if not isinstance(generator, Generator) or any(getattr(generator, name) != wanted[name] for name in wanted):
         raise ValueError(f"{args.out} is not a generator with this epsilon and seed. Choose another --out.")
@@ -125,7 +139,7 @@ def _crops(files: Sequence[Path], first: int, seed: int, unreadable: set[Path]) 
                 pixels = images.read_image(path).pixels
                 break
             except ValueError as error:
-                tqdm.write(f"tfadv: {path}: {error}", file=sys.stderr)
+                tqdm.write(printable(f"tfadv: {path}: {error}"), file=sys.stderr)
                 unreadable.add(path)
         image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
         size = np.multiply(image.size, rng.uniform(_SMALLEST_CROP, 1))
@@ -134,9 +148,3 @@ def _crops(files: Sequence[Path], first: int, seed: int, unreadable: set[Path]) 
             (_SIDE, _SIDE), Image.Resampling.BILINEAR, (*corner, *np.minimum(corner + size, image.size))
         )
         yield np.asarray(ImageOps.mirror(image) if rng.random() < 0.5 else image)
-
-
-def _save(generator: Any, path: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, atomic_write(path) as file:
-        generator.save(scratch := Path(folder, "generator.keras"))
-        file.write(scratch.read_bytes())

@@ -17,9 +17,10 @@ import tfadv
 from tfadv.attacks.base import Attack
 from tfadv.engine.tensors import refusal
 from tfadv.io.files import PARTIAL_SUFFIX
+from tfadv.io.terminal import printable
 from tfadv.serving import checks, inputs, signatures, warm_up
 
-FORMAT_VERSION = 1  # Rises when the signatures' names or meanings change.
+FORMAT_VERSION = 1  # Raise this when the name or the meaning of a signature changes.
 
 
 def export(
@@ -37,7 +38,7 @@ def export(
     functions = {name: signature.function for name, signature in offered.items()}
     requests = {name: signature.warm_up for name, signature in offered.items() if signature.warm_up}
 
-    # Were a Keras object tracked, the export would reload in Python, but find no variables in a server.
+    # The root holds only TensorFlow's variables. With a Keras object in it, a server would not find their values.
     root = tf.Module()
     root.weights = list({id(v): v for function in functions.values() for v in function.variables}.values())
     with _atomic_folder(path) as folder:
@@ -68,7 +69,7 @@ def _vacant(filepath: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def _atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder that becomes `path` if the block ends well. A server passes over its name, which is no number."""
+    """Yields a folder that becomes `path` if the block ends well. A server ignores it, as its name is no number."""
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     partial.mkdir(parents=True)
     try:
@@ -115,4 +116,4 @@ def _summary(path: Path, functions: dict[str, Any]) -> str:
         lines.append(f"  {name}: {taken} -> {', '.join(function.structured_outputs)}")
     if not path.name.isdecimal():
         lines.append(f"TF Serving loads only folders that are named by a version number, such as {path / '1'}.")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
