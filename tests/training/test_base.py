@@ -44,6 +44,7 @@ CALLS = {
 @pytest.mark.parametrize("make", [hardening, generator])
 def test_a_call_sees_the_model_as_it_is_now(make, call, tmp_path):
     def result(made):
+        made.reset_metrics()  # In Keras 3.13, `train_on_batch` and `test_on_batch` return running means.
         return np.ravel(list(CALLS[call](made).values()))
 
     model = network()
