@@ -17,18 +17,18 @@ from .attacks.nrdm import NRDM as NRDM
 from .attacks.pgd import EOT as EOT
 from .attacks.pgd import PGD as PGD
 from .attacks.pgd import Probit as Probit
-from .victims import defenses as defenses
-from .report import perceptibility as perceptibility
-from .report.listening import write_abx as write_abx
-from .report.results import Report as Report
-from .report.results import compare as compare
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.scoring import Scorer as Scorer
 from .io import audio as audio
 from .objectives.houdini import HoudiniLoss as HoudiniLoss
 from .objectives.houdini import houdini as houdini
+from .report import perceptibility as perceptibility
+from .report.listening import write_abx as write_abx
+from .report.results import Report as Report
+from .report.results import compare as compare
 from .training.adversarial import AdversarialTraining as AdversarialTraining
 from .training.generator import Generator as Generator
+from .victims import defenses as defenses
 from .victims.ensemble import Ensemble as Ensemble
 from .zoo.loading import load_model as load_model
 

@@ -23,10 +23,9 @@ def export(folder):
     import tensorflow as tf
 
     import tfadv
-    from tfadv.attacks import nrdm
     from tfadv.attacks.base import Batch
     from tfadv.core import randomness
-from tfadv.engine import hardware
+    from tfadv.engine import hardware
     from tfadv.io import hub
     from tfadv.objectives.distortion import Distortion
 
@@ -39,7 +38,7 @@ from tfadv.engine import hardware
         return Distortion(layer._features, tf.constant(0.0), tf.constant(255.0), None).read(x, (clean,), None).gradient
 
     def whole_attack(layer, x, keys):
-        return layer._search(Batch(x, tf.fill([BATCH], 16.0), keys, (), ()), tf.constant(layer.steps), tf.uint8)
+        return layer.perturb(Batch(x, tf.uint8, tf.fill([BATCH], 16.0), keys, {}), tf.constant(layer.steps)).x
 
     folder.mkdir(parents=True, exist_ok=True)
     images = tf.cast(common.imagenet(common.TEST)[0], tf.float32)
@@ -47,9 +46,7 @@ from tfadv.engine import hardware
     np.save(folder / "keys.npy", keys)
     head = {name: array for name, array in hub.VGG16.load().items() if name.startswith("features") and array.size < 6e5}
     safetensors.numpy.save_file(head, folder / "vgg16.safetensors")
-    # XLA cannot print the loop's warning about missing gradients.
-    unchecked = mock.patch.object(nrdm, "checked", lambda outcome: outcome.x)
-    with mock.patch.object(device, "current", return_value=hardware.Device.GPU), unchecked:
+    with mock.patch.object(hardware, "current", return_value=hardware.Device.GPU):
         for preset in PRESETS:
             layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset=preset)
             save(preset, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])

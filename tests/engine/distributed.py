@@ -21,16 +21,17 @@ from PIL import Image
 
 import tfadv
 import tfadv.cli.attack
-from tfadv.evaluation import examples, runner
+from tfadv.evaluation import evaluate as runner
+from tfadv.evaluation import windows
 
-examples._MOST = 16
+windows._MOST = 16
 BUDGET = {"epsilon": 3, "value_range": (0, 255)}
 rng = np.random.default_rng(0)
 x, weights = rng.integers(0, 256, (41, 8, 8, 3), np.uint8), rng.normal(size=(192, 4)) / 100
 y = ((x.reshape(41, -1) - 128.0) @ weights).argmax(1)
-places, try_window = [], runner.try_window
-runner.try_window = lambda window, plan: (
-    places.append([window.start, tf.zeros(1).device[-5:]]) or try_window(window, plan)
+places, attack_window = [], runner.attack_window
+runner.attack_window = lambda findings, others: (
+    places.append([findings.window.start, tf.zeros(1).device[-5:]]) or attack_window(findings, others)
 )
 
 

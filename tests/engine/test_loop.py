@@ -3,9 +3,12 @@ import pytest
 import tensorflow as tf
 
 from tfadv.engine import updates
-from tfadv.engine.constraints import BALLS
 from tfadv.engine.loop import Search
 from tfadv.engine.objective import Objective, Reading
+from tfadv.threats import L2, Linf
+from tfadv.threats.allowed import AllowedSet
+
+BALLS = {"inf": Linf, "2": L2}
 
 
 class Field(Objective):
@@ -20,7 +23,7 @@ class Field(Objective):
 
 
 def run(field, update, radius, steps, norm="inf", size=6):
-    ball = BALLS[norm](tf.zeros((len(radius), size)), tf.constant(radius), tf.constant(-9.0), tf.constant(9.0))
+    ball = AllowedSet(BALLS[norm](1), tf.zeros((len(radius), size)), tf.constant(radius), (-9, 9))
     return Search(Field(field), update).run(ball, None, tf.constant(steps)).x.numpy()
 
 

@@ -14,7 +14,7 @@ sides = st.integers(1, 70)
 def test_the_gpus_resize_equals_tensorflows(height, width, new_height, new_width):
     images = tf.random.stateless_uniform((2, height, width, 3), (height, width))
     expected = tf.image.resize(images, (new_height, new_width), antialias=True)
-    with mock.patch.object(device, "current", return_value=hardware.Device.GPU):
+    with mock.patch.object(hardware, "current", return_value=hardware.Device.GPU):
         np.testing.assert_allclose(views.resize(images, new_height, new_width), expected, atol=1e-4)
 
 

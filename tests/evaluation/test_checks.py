@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tfadv
-from tfadv.engine import gradients
+from tfadv.victims.graph.cuts import has_cut
+from tfadv.victims.graph.operations import recorded
 
 EPSILON = 4 / 255
 
@@ -78,9 +79,9 @@ def test_a_disguise_does_not_raise_the_figure(linear, name):
 def test_a_cut_on_one_path_is_seen_in_the_trace(part, is_cut):
     @tf.function(autograph=False)
     def model(x):
-        with gradients.recorded(operations := []):
+        with recorded(operations := []):
             y = x + part(x)
-        assert gradients.has_cut(x, operations) == is_cut
+        assert has_cut(x, operations) == is_cut
         return y
 
     model.get_concrete_function(tf.TensorSpec([None, 3]))
@@ -124,6 +125,6 @@ def test_a_transfer_attack_that_beats_the_gradient_attack_is_noticed(linear):
 def test_steps_that_cannot_cross_the_budget_do_not_raise_the_figure(linear, kind, settings, short):
     budget = {"epsilon": EPSILON, "value_range": (0, 1)}
     attacks = [kind(linear.model, **{**budget, **settings}), tfadv.Noise(**budget)]
-    report = tfadv.evaluate(linear.model, linear.data, attacks=attacks, limit=32)
+    report = tfadv.evaluate(linear.model, (linear.x[:32], linear.y[:32]), attacks=attacks)
     assert ("add up to less than the budget" in report.verdict) == short
     assert not short or report.worst_case == pytest.approx(linear.survivors(EPSILON)[:32].mean(), abs=0.035)

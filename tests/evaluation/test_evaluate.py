@@ -10,7 +10,7 @@ import scipy.stats
 import tensorflow as tf
 
 import tfadv
-from tfadv.evaluation import runner
+from tfadv.evaluation import evaluate as runner
 
 BUDGET = {"epsilon": 0.016, "value_range": (0, 1)}
 
@@ -97,7 +97,7 @@ def test_a_second_evaluation_sees_new_weights_and_a_new_activation(linear):
     for sign, activation in ((-1, None), (1, None), (1, keras.activations.hard_shrink)):
         model.set_weights([sign * array for array in linear.model.get_weights()])
         model.layers[-1].activation = activation or keras.activations.linear
-        figures.append(tfadv.evaluate(model, linear.data, attacks=[attack], limit=32).clean)
+        figures.append(tfadv.evaluate(model, (linear.x[:32], linear.y[:32]), attacks=[attack]).clean)
         assert figures[-1] == np.mean(np.argmax(model(linear.x[:32]), 1) == linear.y[:32])
     assert len(set(figures)) == 3
 
@@ -183,17 +183,17 @@ def test_a_defence_is_scored_with_the_attacker_unaware_and_aware(linear, pgd):
 
 
 def test_a_killed_run_resumes_to_the_same_result(linear, pgd, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfadv.evaluation.examples._MOST", 32)
-    options, try_window, seen = {"attacks": [pgd], "save_examples": True}, runner.try_window, []
+    monkeypatch.setattr("tfadv.evaluation.windows._MOST", 32)
+    options, attack_window, seen = {"attacks": [pgd], "save_examples": True}, runner.attack_window, []
     whole = tfadv.evaluate(linear.model, linear.data, out=tmp_path / "whole", **options)
 
-    def dying(window, plan):
-        seen.append(window.start)
+    def dying(findings, others):
+        seen.append(findings.window.start)
         if len(seen) == 3:
             raise KeyboardInterrupt
-        return try_window(window, plan)
+        return attack_window(findings, others)
 
-    monkeypatch.setattr(runner, "try_window", dying)
+    monkeypatch.setattr(runner, "attack_window", dying)
     with pytest.raises(KeyboardInterrupt):
         tfadv.evaluate(linear.model, linear.data, out=tmp_path / "resumed", **options)
     resumed = tfadv.evaluate(linear.model, linear.data, out=tmp_path / "resumed", **options)

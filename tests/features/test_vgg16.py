@@ -18,7 +18,7 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize(("where", "full_size"), [("cpu", False), ("cpu", True), ("gpu", True)])
 def test_keras_vgg16_takes_the_fast_path_with_the_same_gradient(where, full_size, rng, monkeypatch):
-    monkeypatch.setattr(device, "current", lambda: hardware.Device(where))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Device(where))
     keras.utils.set_random_seed(0)
     model = keras.applications.VGG16(weights=None, include_top=False)
     head = keras.Model(model.input, model.get_layer("block3_conv3").output)
@@ -48,7 +48,7 @@ def test_the_built_in_network_equals_the_zoos_vgg16(data, rng):
 
 @pytest.mark.parametrize("where", ["cpu", "server"])
 def test_several_layers_with_smooth_pooling_match_a_plain_network(where, vgg_file, rng, monkeypatch):
-    monkeypatch.setattr(device, "current", lambda: hardware.Device(where))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Device(where))
     features = custom.resolve(["conv1_2", "conv2_1"], None, vgg_file)
     features.smooth_pooling = True
     mean, *arrays = features.get_weights()

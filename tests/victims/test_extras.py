@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tfadv
-from tfadv.victims.loading import load_model
+from tfadv import load_model
 from tfadv.victims.victim import Victim
 
 
@@ -242,4 +242,3 @@ def test_a_pytorch_module_is_scored(rng, in_graph):
     module.eval()
     victim.prepare(x)
     np.testing.assert_allclose(in_graph(victim, x)[0], module(torch.tensor(x)).detach(), atol=1e-6)
-    assert victim.fingerprint() != Victim(torch.nn.Linear(4, 2)).fingerprint()

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfadv import zoo
-from tfadv.victims.loading import load_model
+from tfadv import load_model, zoo
 from tfadv.victims.victim import Victim
 
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import hypothesis
 import keras
 import numpy as np
@@ -17,10 +14,9 @@ def test_a_model_runs_in_inference_mode_and_is_not_traced_to_prepare(make_net, i
     with monkeypatch.context() as patch:
         patch.setattr(keras.Sequential, "call", lambda *args, **kwargs: pytest.fail("The model was called."))
         victim.prepare(images)
-        victim.fingerprint()
-    assert (victim.input_shape, victim.name, victim.opaque) == ((6, 6, 3), net.name, False)
+    assert (victim.input_shape, victim.name, victim.reveals) == ((6, 6, 3), net.name, "gradients")
     np.testing.assert_allclose(in_graph(victim, images)[0], net.predict_on_batch(images), atol=1e-6)
-    assert Victim(victim).input_shape == (6, 6, 3)
+    assert Victim.of(victim).input_shape == (6, 6, 3)
 
 
 @pytest.mark.parametrize("exported", [False, True])
@@ -54,7 +50,7 @@ def test_several_inputs(kind, rng, in_graph, tmp_path):
     x, other = rng.normal(size=(2, 3, 4)).astype("f")
     victim = Victim(model, input="image")
     victim.prepare(x, {"extra": other})
-    assert victim.opaque == (kind == "numpy")
+    assert (victim.reveals == "scores") == (kind == "numpy")
     np.testing.assert_allclose(in_graph(victim.bind({"extra": other}), x)[0], 2 * x - other, atol=1e-6)
     if kind != "subclass":
         assert sorted(victim.input_names) == ["extra", "image"]
@@ -93,7 +89,7 @@ def test_any_callable_is_scored_in_a_graph(make, rng, in_graph):
     victim = Victim(make(), preprocess=lambda x: tf.multiply(x, 2))
     victim.prepare(x[:2])
     outputs, gradient = in_graph(victim, x)
-    assert victim.opaque and gradient is None
+    assert victim.reveals == "scores" and gradient is None
     np.testing.assert_allclose(outputs, np.tanh(2 * x), atol=1e-6)
     assert tf.function(victim).get_concrete_function(tf.TensorSpec([None, 4])).output_shapes == [None, 4]
 
@@ -116,7 +112,7 @@ def test_code_that_needs_the_batch_size_keeps_its_gradient(images, in_graph):
     np.testing.assert_allclose(in_graph(victim, images)[1], np.cos(images), atol=1e-5)
     guesses = Victim(lambda x: np.random.rand(len(x), 2))
     guesses.prepare(images)
-    assert guesses.opaque
+    assert guesses.reveals == "scores"
 
 
 def test_the_models_own_error_surfaces(images):
@@ -151,45 +147,3 @@ def test_a_detectors_dict_is_kept():
     assert {name: part.dtype for name, part in found.items()} == dict.fromkeys(
         ("boxes", "scores", "classes"), tf.float32
     )
-
-
-def wrap(kind, net, folder):
-    if kind == "saved":
-        net.export(folder, verbose=False)
-        return tf.saved_model.load(folder)
-    kernel = net.layers[-1].kernel.numpy()
-    functional = keras.Model(inputs := keras.Input((6, 6, 3)), net(inputs * 2))
-    return {
-        "keras": functional,
-        "function": lambda x: net(x),
-        "numpy": lambda x: np.reshape(x, (len(x), -1))[:, :64] @ kernel,
-    }[kind]
-
-
-@pytest.mark.parametrize("kind", ["keras", "function", "saved", "numpy"])
-def test_the_fingerprint_follows_weights_and_architecture_but_not_names(kind, make_net, images, tmp_path):
-    nets = [make_net(), make_net(), make_net(seed=1), *([] if kind == "numpy" else [make_net("sigmoid")])]
-    victims = [Victim(wrap(kind, net, tmp_path / str(index))) for index, net in enumerate(nets)]
-    for victim in victims:
-        victim.prepare(images)
-    first, same, *others = (victim.fingerprint() for victim in victims)
-    assert first == same and first not in others
-
-
-def test_the_fingerprint_is_the_same_in_another_process(make_net, images, in_graph, tmp_path):
-    make_net().save(tmp_path / "net.keras")
-    code = f"""
-import keras, numpy as np
-from tfadv.victims.victim import Victim
-net = keras.saving.load_model({str(tmp_path / "net.keras")!r})
-noise = keras.layers.GaussianNoise(1.0)
-victims = [Victim(model) for model in (net, lambda x: net(noise(x, training=True)), lambda x: net(np.abs(x)))]
-for victim in victims:
-    victim.prepare(np.zeros((1, 6, 6, 3)))
-"""
-    show = "print(*(victim.fingerprint() for victim in victims))"
-    there = subprocess.run([sys.executable, "-c", code + show], capture_output=True, text=True, check=True).stdout
-    exec(code, here := {})
-    for victim in here["victims"]:
-        in_graph(victim, images)
-    assert [victim.fingerprint() for victim in here["victims"]] == there.split()

@@ -6,10 +6,10 @@ from typing import Any, override
 import keras
 import tensorflow as tf
 
-from tfadv.core import arguments
 from tfadv.attacks.base import Batch
 from tfadv.attacks.stepping import Stepping
 from tfadv.attacks.white_box import WhiteBox
+from tfadv.core import arguments
 from tfadv.core.tensors import take
 from tfadv.engine.apgd import apgd
 from tfadv.engine.loop import Search

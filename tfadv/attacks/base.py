@@ -162,7 +162,9 @@ class Attack(keras.layers.Layer, abc.ABC):
     ) -> tf.Tensor:
         goal = {"target": target, "level": level}
         limits = {"epsilon": epsilon, "region": region, "lengths": lengths}
-        return self.run(inputs, labels, seed=seed, start=start, others=others, training=training, **goal, **limits).checked()
+        return self.run(
+            inputs, labels, seed=seed, start=start, others=others, training=training, **goal, **limits
+        ).checked()
 
     def run(self, inputs: Any, labels: Any = None, *, steps: int | None = None, **keywords: Any) -> Outcome:
         """Attacks a batch. Calls of the layer, `evaluate`, training and exports all come through here.
@@ -208,7 +210,9 @@ class Attack(keras.layers.Layer, abc.ABC):
         x = tf.stop_gradient(tf.cast(inputs, tf.float32))
         ranges.check_inputs(x, self.value_range)
         if epsilon is None and inputs.dtype.is_integer and (whole := self.threat.for_integers().epsilon) < self.epsilon:
-            warnings.warn(f"Integers change by whole numbers, so epsilon={self.epsilon:g} allows {whole:g}.", stacklevel=2)
+            warnings.warn(
+                f"Integers change by whole numbers, so epsilon={self.epsilon:g} allows {whole:g}.", stacklevel=2
+            )
         epsilon = arguments.per_example("epsilon", self.epsilon if epsilon is None else epsilon, x, tf.float32)
         self._check_epsilon(epsilon, x, inputs.dtype)
 
@@ -236,7 +240,7 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     def grid(self, rank: int, dtype: tf.DType) -> float | None:
         # This is the spacing of the values that a result will be stored in.
-        return 1.0 if dtype.is_integer else self.task and self.task.grid(rank, self.value_range)
+        return 1.0 if dtype.is_integer else self.task.grid(rank, self.value_range) if self.task else None
 
     def check_shape(self, inputs: tf.Tensor) -> None:
         # A subclass refuses here the inputs that it cannot work on.
@@ -244,7 +248,12 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     def input_shape(self) -> Sequence[int | None]:
         # An export takes examples of this shape, unless it is given another.
-        return None, None, 3
+        is_grey = tuple(self.network_shape() or ())[-1:] == (1,) and np.size(self.value_range[0]) == 1
+        return None, None, 1 if is_grey else 3
+
+    def network_shape(self) -> Sequence[int | None] | None:
+        # The user's network that the attack holds takes examples of this shape.
+        return self.victim.likely_input_shape if self.victim else None
 
     def source(self) -> str:
         # A report says that the attack was built on this.
@@ -263,8 +272,11 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     def copy_for_export(self) -> Self:
         twin = self.copy()
-        twin._graph = Graph(twin.perturb)
+        twin._graph = Graph(twin.perturb_in_export)
         return twin
+
+    def perturb_in_export(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        return self.perturb(batch, steps)
 
     def forget_traces(self) -> None:
         self._graph = Graph(self.perturb, any_size=self.takes_any_size)

@@ -11,8 +11,8 @@ from tfadv.attacks.base import Attack, Batch
 from tfadv.attacks.stepping import Stepping
 from tfadv.core import randomness
 from tfadv.engine import hardware
-from tfadv.engine.tracing import Graph
 from tfadv.engine.loop import Outcome, Search
+from tfadv.engine.tracing import Graph
 from tfadv.objectives.activations import Excitement
 from tfadv.threats import ranges
 from tfadv.threats.allowed import AllowedSet

@@ -6,9 +6,8 @@ from typing import Any, override
 import keras
 import tensorflow as tf
 
-from tfadv.core import arguments
 from tfadv.attacks.pgd import PGD
-from tfadv.core import randomness
+from tfadv.core import arguments, randomness
 from tfadv.engine import views
 from tfadv.engine.loop import Search
 from tfadv.objectives.activations import Transferable
@@ -122,4 +121,6 @@ class TAP(IFGSM):
     def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
         features, smoothness = self._terms
         parts = self.victim, self.task, self.score, targeted
-        return Transferable(*parts, feature_weight=features, smoothness=smoothness, width=ranges.width(self.value_range))
+        return Transferable(
+            *parts, feature_weight=features, smoothness=smoothness, width=ranges.width(self.value_range)
+        )

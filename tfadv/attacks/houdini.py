@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.core import arguments
 from tfadv.attacks.white_box import WhiteBox
+from tfadv.core import arguments
 from tfadv.engine.loop import Search
 from tfadv.objectives.houdini import houdini, score_scale
 from tfadv.objectives.metric import MetricObjective

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.core import arguments
 from tfadv.attacks.base import Attack, Batch, load_arrays, save_arrays
 from tfadv.attacks.stepping import Stepping
+from tfadv.core import arguments
+from tfadv.core.tensors import in_chunks, require
 from tfadv.engine import hardware, updates, views
 from tfadv.engine.loop import Outcome, Search
-from tfadv.core.tensors import in_chunks, require
 from tfadv.engine.updates import Step
 from tfadv.features import custom
 from tfadv.features.base import Features
@@ -203,8 +203,8 @@ class NRDM(Attack):
         return self._in_chunks(read, batch._replace(start=x))
 
     @override
-    def input_shape(self) -> Sequence[int | None]:
-        return None, None, 1 if self._features.is_grey and np.size(self.value_range[0]) == 1 else 3
+    def network_shape(self) -> Sequence[int | None] | None:
+        return self._features.input_shape
 
     @override
     def source(self) -> str:
@@ -219,7 +219,7 @@ class NRDM(Attack):
         return tf.constant(size[0] * size[1]) if size else self.recipe.view().pixels(images)
 
     def _search(self) -> Search:
-        recipe, (low, high) = self.recipe, map(tf.constant, np.float32(self.value_range))
+        recipe, (low, high) = self.recipe, (tf.constant(end, tf.float32) for end in self.value_range)
         usual = max(recipe.sizes) if recipe.sizes and recipe.detail_sizes else None
         objective = Distortion(self._features, low, high, recipe.channel_weights, recipe.amplification, usual)
         return Search(objective, recipe.update(), recipe.view(), AllowedSet.sample)
@@ -227,4 +227,3 @@ class NRDM(Attack):
     def _in_chunks(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         size = hardware.current().chunk_size(tf.shape(batch.x)[0], self._pixels(batch.x))
         return in_chunks(function, batch, size, fill=True)
-

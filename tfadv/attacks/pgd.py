@@ -7,8 +7,8 @@ from typing import Any, override
 import keras
 import tensorflow as tf
 
-from tfadv.core import arguments
 from tfadv.attacks.white_box import WhiteBox
+from tfadv.core import arguments
 from tfadv.engine.loop import Search
 from tfadv.engine.objective import Averaged
 from tfadv.objectives.metric import MetricObjective

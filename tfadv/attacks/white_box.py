@@ -138,7 +138,11 @@ class WhiteBox(Attack):
         # Padding changes what most models answer, and a clip is saved and heard without it.
         def without_padding(example: Batch) -> Outcome:
             (length,) = tf.unstack(example.lengths, 1)
-            parts = {name: part[:, :length] for name in ("x", "region", "start") if (part := getattr(example, name)) is not None}
+            parts = {
+                name: part[:, :length]
+                for name in ("x", "region", "start")
+                if (part := getattr(example, name)) is not None
+            }
             found = self._all_restarts(example._replace(**parts), steps)
             return found._replace(x=tf.concat([found.x, example.x[:, length:]], 1))
 
@@ -160,7 +164,9 @@ class WhiteBox(Attack):
         def run(batch: Batch) -> Outcome:
             keys = batch.keys + tf.cast(number, tf.int64) * [2**40, 0]
             goal = self._goal(batch) if self._keep_best or batch.level is not None else None
-            return self._search_in_mode(batch, number).run(self.allowed(batch), keys, steps, _objective_data(batch), goal)
+            return self._search_in_mode(batch, number).run(
+                self.allowed(batch), keys, steps, _objective_data(batch), goal
+            )
 
         return avoid_batch_of_one(run, batch)
 

@@ -104,11 +104,11 @@ def _read_labels(args: argparse.Namespace) -> Any:
 
 def _label_reader(labelled: Any, attack: Any) -> Callable[[Path], Any]:
     """Maps an image file to its label, at the image's own size."""
-    from tfadv.evaluation.inputs import fitted
+    from tfadv.evaluation.arguments import fit_to_model
 
-    if labelled is None or not hasattr(attack, "task"):
+    if labelled is None or attack.victim is None:
         return lambda path: None
-    labelled = fitted(labelled, attack._victim, resize=False)
+    labelled = fit_to_model(labelled, attack.victim, resize=False)
     print(*labelled.notes, sep="\n", file=sys.stderr)
     entries = collections.defaultdict(list)
     for entry in labelled.entries:
@@ -130,7 +130,7 @@ def _settings(attack: Any) -> dict[str, Any]:
     from tfadv.attacks import description
 
     config = description.settings(attack, names=False)
-    return {"attack": config.pop("kind").lower(), **config, "weights": description.weights_digest(attack)}
+    return {"attack": config.pop("kind").lower(), **config, "weights": None}
 
 
 def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tfadv.cli import options
 from tfadv.cli.startup import all_devices, load_tensorflow
+from tfadv.io.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +22,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the report; a killed run resumes")
     parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
     parser.add_argument("--classes", metavar="FILE", help="the model's class names, one on each line; or ids, or order")
-    parser.add_argument("--attack", action="append", help="a name or a .keras file, in place of the default set")
+    parser.add_argument(
+        "--attack", action="append", help="a name or a .keras file, in place of the default set; or default"
+    )
     parser.add_argument(
         "--defense", action="append", default=[], help="jpeg, tvm, median, gaussian, or such as jpeg:50"
     )
     parser.add_argument("--victim", action="append", default=[], metavar="MODEL", help="another model to transfer to")
     parser.add_argument("--metric", action="append", help="another of the task's metrics to report, such as top5")
     parser.add_argument("--curve", nargs="+", type=_number, metavar="E", help="smaller budgets to attack in full")
-    parser.add_argument("--limit", type=int, metavar="N", help="use only this many examples")
+    parser.add_argument("--limit", type=int, metavar="N", help="use a random sample of this many examples")
     parser.add_argument("--save-examples", action="store_true", help="save the adversarial examples in DIR/examples")
     parser.add_argument("--batch-size", type=int, metavar="N", help="(default: by the examples' size)")
     parser.add_argument("--sample-rate", type=int, default=16000, help="that a speech model takes (default: 16000)")
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
     gate = parser.add_mutually_exclusive_group()
-    gate.add_argument("--fail-under", type=_level, metavar="X", help="exit with 1 if less is left, such as 0.4 or 40%%")
+    gate.add_argument(
+        "--fail-under", type=_level, metavar="X", help="exit with 1 unless this much is shown to be left, such as 40%%"
+    )
     gate.add_argument("--fail-over", type=_level, metavar="X", help="the same for an error rate, such as WER")
 
 
@@ -50,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
             f"--epsilon is less than a level of 0..255. If you counted in 0..1, use {255 * args.epsilon:.3g}."
         )
     load_tensorflow(onednn=False)
-    from tfadv.evaluation.runner import evaluate
-    from tfadv.victims.loading import load_model
+    from tfadv.evaluation.evaluate import evaluate
+    from tfadv.zoo.loading import load_model
 
     strategy = all_devices()
     with strategy.scope():
@@ -78,10 +83,10 @@ def run(args: argparse.Namespace) -> int:
         verbose=True,
         **settings,
     )
-    print(f"{report}\n\nWrote {args.out / 'index.html'}")
-    if level is None or report.meets(level):
+    print(f"{report}\n\nWrote {printable(args.out / 'index.html')}")
+    if level is None or (reason := report.why_not(level)) is None:
         return 0
-    print(f"tfadv: the gate at {level:g} failed: {report.worst_case:.4g} ({report.status}).", file=sys.stderr)
+    print(f"tfadv: the gate at {level:g} failed. {printable(reason)}", file=sys.stderr)
     return 1
 
 

@@ -25,10 +25,8 @@ def run(args: argparse.Namespace) -> int:
     load_tensorflow(onednn=False)
     import tensorflow as tf
 
-    from tfadv.tasks import Speech
-
     attack = options.build_attack(args)
-    if isinstance(getattr(attack, "task", None), Speech) and not options.is_file(args.attack):
+    if attack.task and attack.task.audio and not options.is_file(args.attack):
         raise ValueError("These options describe attacks on images. Export an attack on speech from Python or a file.")
     signature = args.shape and [tf.TensorSpec([None, *args.shape])]
     attack.export(args.out, input_signature=signature, keywords=args.keywords, xla=args.xla)

@@ -70,9 +70,9 @@ def build_task(args: argparse.Namespace, kind: str | None = None) -> Any:
 
     options = {name: tuple(value) if isinstance(value, list) else value for name, value in args.task_option}
     own = zoo.task(args.model.removeprefix("zoo:")) if (args.model or "").startswith("zoo:") else None
-    kind = args.task or kind or (own and tasks.kind(own)) or "classification"
+    kind = args.task or kind or (own and own.kind) or "classification"
     try:
-        return tasks.KINDS[kind](**{**(own.get_config() if own and tasks.kind(own) == kind else {}), **options})
+        return tasks.KINDS[kind](**{**(own.get_config() if own and own.kind == kind else {}), **options})
     except TypeError as error:
         raise ValueError(f"The {kind} task needs other --task-option arguments: {error}") from None
 
@@ -81,11 +81,11 @@ def build_victim(args: argparse.Namespace, *, pixels: bool = False) -> Any:
     """With `pixels`, the victim takes 0..255, and scales that to the model's own range."""
     import keras
 
-    from tfadv.core import arguments
-    from tfadv.victims.loading import load_model
+    from tfadv.threats import ranges
     from tfadv.victims.victim import Victim
+    from tfadv.zoo.loading import load_model
 
-    low, high = arguments.bounds(args.value_range or (0, 255))
+    low, high = ranges.read(args.value_range or (0, 255), needed_by="This command" if pixels else None)
     scaling = keras.layers.Rescaling((high - low) / 255, low) if pixels and (low, high) != (0, 255) else None
     output = int(args.output) if (args.output or "").isdecimal() else args.output
     return Victim(load_model(args.model, trust=args.trust), scaling, output)
@@ -99,7 +99,7 @@ def is_file(attack: str) -> bool:
 def load_attack(path: str, trust: bool) -> Any:
     """The attack in a file: a generator, or a model around one attack layer."""
     from tfadv.attacks.base import Attack
-    from tfadv.victims.loading import load_model
+    from tfadv.zoo.loading import load_model
 
     model = load_model(path, trust=trust)
     found = [part for part in (model, *getattr(model, "layers", ())) if isinstance(part, Attack)]
@@ -111,7 +111,7 @@ def load_attack(path: str, trust: bool) -> Any:
 def build_attack(args: argparse.Namespace, kind: str | None = None, *, resize: bool = False) -> Any:
     """The attack on 0..255 that the arguments describe. With `resize`, its model takes images of any size."""
     from tfadv.attacks import catalogue
-    from tfadv.tasks import Detection
+    from tfadv.threats import ranges
     from tfadv.victims.sizing import for_any_image
 
     name = args.attack or ("houdini" if args.model else "nrdm")
@@ -124,10 +124,10 @@ def build_attack(args: argparse.Namespace, kind: str | None = None, *, resize: b
     if is_file(name):
         attack = load_attack(name, args.trust)
         for key, value in settings.items():
-            setattr(attack, key, value * attack._span / 255 if key == "epsilon" else value)
+            setattr(attack, key, value * ranges.width(attack.value_range) / 255 if key == "epsilon" else value)
         return attack
     victim = args.model and build_victim(args, pixels=True)
     task = victim and build_task(args, kind)
-    if victim and resize:  # A detector's boxes would be those of the resized image.
-        victim = for_any_image(victim, resize=not isinstance(task, Detection))
+    if victim and resize:
+        victim = for_any_image(victim, resize=not task.pixel_outputs)
     return catalogue.build(name, victim, task, **{"epsilon": 16, "value_range": (0, 255), **settings, **nrdm})

@@ -117,7 +117,8 @@ def require(condition: tf.Tensor | bool, message: str, *values: Any, error: type
 @contextlib.contextmanager
 def collected_requirements() -> Iterator[list[tf.Tensor]]:
     """Makes `require` add its condition to a list and raise nothing. XLA can neither format nor raise a message."""
-    token = _collected.set(conditions := [])
+    conditions: list[tf.Tensor] = []
+    token = _collected.set(conditions)
     try:
         yield conditions
     finally:

@@ -19,7 +19,6 @@ _CPU_PIXELS = 160 * 160
 _GPU_PIXELS = 64 * 300 * 300
 
 
-
 class Device(enum.Enum):
     """What a graph is traced for."""
 
@@ -86,5 +85,3 @@ def avoid_batch_of_one(function: Callable[..., Any], *batch: Any) -> Any:
         return function(*batch)
     rows = tf.range(tf.shape(x)[0])
     return take(function(*take(batch, tf.pad(rows, [[0, tf.cast(tf.size(rows) == 1, tf.int32)]]))), rows)
-
-

@@ -106,7 +106,9 @@ class Search:
 
         def advance(number: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
             allowed, keys, goal, context = select(active.rows, number)
-            following, scored, survives = self._step(active, Step(active.x, allowed, keys, number, steps), context, goal)
+            following, scored, survives = self._step(
+                active, Step(active.x, allowed, keys, number, steps), context, goal
+            )
 
             def drop_broken() -> tuple[_Active, Outcome]:
                 rows, broken = take((active.rows, outcome(following, scored, number + 1)), tf.where(~survives)[:, 0])

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine import hardware
 from tfadv.core.tensors import in_chunks, shaped_like
+from tfadv.engine import hardware
 
 
 class Reading(NamedTuple):
@@ -98,7 +98,9 @@ class Chunked(Wrapper):
 
     def _map(self, function: Callable[[tf.Tensor, Any], Any], *batch: Any) -> Any:
         together = hardware.current().batches_together
-        return in_chunks(lambda chunk: hardware.avoid_batch_of_one(function, *chunk), batch, self.size, together=together)
+        return in_chunks(
+            lambda chunk: hardware.avoid_batch_of_one(function, *chunk), batch, self.size, together=together
+        )
 
 
 @dataclasses.dataclass(frozen=True)

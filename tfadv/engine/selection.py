@@ -28,7 +28,9 @@ class Best(NamedTuple):
     @classmethod
     def start(cls, allowed: AllowedSet) -> Self:
         batch = tf.shape(allowed.epsilon)
-        return cls(allowed.clean, tf.fill(batch, -float("inf")), allowed.epsilon, allowed.epsilon, tf.fill(batch, False))
+        return cls(
+            allowed.clean, tf.fill(batch, -float("inf")), allowed.epsilon, allowed.epsilon, tf.fill(batch, False)
+        )
 
     def offer(self, x: tf.Tensor, damage: tf.Tensor, allowed: AllowedSet, goal: Any, progress: Any) -> "Best":
         distance = allowed.distance(x)

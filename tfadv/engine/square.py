@@ -6,9 +6,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfadv.core import randomness
-from tfadv.threats.allowed import AllowedSet
 from tfadv.core.tensors import axis_size, choose, expand_like
 from tfadv.engine.updates import Step, Update
+from tfadv.threats.allowed import AllowedSet
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # The shares of the run at which the window halves.
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.threats.allowed import AllowedSet
 from tfadv.core.tensors import divide_by, example_axes, expand_like
+from tfadv.threats.allowed import AllowedSet
 
 
 class Step(NamedTuple):

@@ -6,8 +6,8 @@ import math
 import tensorflow as tf
 
 from tfadv.core import randomness
-from tfadv.engine import hardware
 from tfadv.core.tensors import axis_size
+from tfadv.engine import hardware
 
 
 class View:

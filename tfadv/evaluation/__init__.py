@@ -1,1 +1,1 @@
-"""`tfadv.evaluate`. Start with `evaluate.py`, which calls the other files in the order in which an evaluation happens."""
+"""`tfadv.evaluate`. Start with `evaluate.py`, which calls the other files in the order of an evaluation."""

@@ -49,10 +49,14 @@ def read_victim(model: Any, attacks: Mapping[Any, Any], options: dict[str, Any])
         options = {name: model.victim_option(name) if given is None else given for name, given in options.items()}
         model = model.model
     own = [one.victim for one in attacks.values() if isinstance(one, WhiteBox) and one.victim.model is model]
-    return Victim.of(own[0] if own and not any(v is not None for v in options.values()) else model, *options.values()).snapshot()
+    if own and all(given is None for given in options.values()):
+        model = own[0]
+    return Victim.of(model, *options.values()).snapshot()
 
 
-def read_task_and_data(task: Any, data: Any, model: Any, victim: Victim, attacks: Mapping[Any, Any]) -> tuple[Task, Any]:
+def read_task_and_data(
+    task: Any, data: Any, model: Any, victim: Victim, attacks: Mapping[Any, Any]
+) -> tuple[Task, Any]:
     """Without a task, it is that of a zoo model, of the attacks or of the files, or else classification."""
     if task is None and isinstance(model, str) and model.startswith("zoo:"):
         task = zoo.task(model.removeprefix("zoo:"))
@@ -101,7 +105,7 @@ def read_threat(threat: Any, epsilon: Any, norm: Any, attacks: Mapping[Any, Any]
         layers = [given if isinstance(attack, str) else attack.threat for attack in attacks.values()]
     own = max((one for one in layers if one.name == layers[0].name), key=lambda one: one.epsilon)
     if threat is not None:
-        stated = {"threat": (threats.resolve(threat, epsilon, norm), own)}
+        stated: dict[str, Any] = {"threat": (threats.resolve(threat, epsilon, norm), own)}
     else:
         stated = {"epsilon": (epsilon, own.epsilon), "norm": (norm and threats.resolve(None, 0, norm).name, own.name)}
     for name, (value, theirs) in stated.items():
@@ -133,7 +137,9 @@ class Planner:
         for defense in defenses if isinstance(defenses, list | tuple) else [defenses]:
             name, transform = known_defenses.resolve(defense, self.value_range, sample)
             victims["defense", unused(name, (name for _, name in victims))] = self.victim.behind(transform)
-        for title, model in other_models.items() if isinstance(other_models, Mapping) else ((None, m) for m in other_models):
+        for title, model in (
+            other_models.items() if isinstance(other_models, Mapping) else ((None, m) for m in other_models)
+        ):
             other = self._other_victim(model, title, sample, first.others)
             victims["other", unused(str(title or other.name), (name for _, name in victims))] = other
 
@@ -180,7 +186,11 @@ class Planner:
         own: dict[str, Attack] = {}
         for title, attack in attacks.items():
             if attack != DEFAULT_SET:
-                layer = catalogue.build(attack, self.victim, self.task, **self._settings) if isinstance(attack, str) else attack
+                layer = (
+                    catalogue.build(attack, self.victim, self.task, **self._settings)
+                    if isinstance(attack, str)
+                    else attack
+                )
                 own[unused(title if isinstance(title, str) else type(layer).__name__, default_set | own)] = layer
         return default_set, own
 

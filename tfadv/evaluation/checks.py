@@ -140,24 +140,79 @@ class Check(NamedTuple):
 
 
 CHECKS = (
-    Check("determinism", answers_depend_on_luck, "The model answers the same twice", "The model's outputs are random", False),
-    Check("batch", answers_depend_on_batch, "An answer does not depend on the rest of its batch", "The model's answers depend on the rest of the batch, as with BatchNorm in training mode", False),
-    Check("gradients", gradients_are_missing, "Gradients reach the input", "Gradients are missing, zero or NaN", suspects=_survivors_without_gradient),
-    Check("transfer", transfer_is_stronger, "The attack beats transfer attacks", "A transfer attack beats the gradient attack"),
-    Check("reach", steps_fall_short, "The attack's steps can use the whole budget", "The attack's steps add up to less than the budget"),
-    Check("cuts", a_cut_hides_gradients, "Passing gradients through rounding gains nothing", "A part of the model hides its gradient"),
-    Check("huge_budget", unlimited_budget_fails, "With an unlimited budget, the attack does what can be done", "The attack fails even with an unlimited budget"),
+    Check(
+        "determinism",
+        answers_depend_on_luck,
+        "The model answers the same twice",
+        "The model's outputs are random",
+        False,
+    ),
+    Check(
+        "batch",
+        answers_depend_on_batch,
+        "An answer does not depend on the rest of its batch",
+        "The model's answers depend on the rest of the batch, as with BatchNorm in training mode",
+        False,
+    ),
+    Check(
+        "gradients",
+        gradients_are_missing,
+        "Gradients reach the input",
+        "Gradients are missing, zero or NaN",
+        suspects=_survivors_without_gradient,
+    ),
+    Check(
+        "transfer",
+        transfer_is_stronger,
+        "The attack beats transfer attacks",
+        "A transfer attack beats the gradient attack",
+    ),
+    Check(
+        "reach",
+        steps_fall_short,
+        "The attack's steps can use the whole budget",
+        "The attack's steps add up to less than the budget",
+    ),
+    Check(
+        "cuts",
+        a_cut_hides_gradients,
+        "Passing gradients through rounding gains nothing",
+        "A part of the model hides its gradient",
+    ),
+    Check(
+        "huge_budget",
+        unlimited_budget_fails,
+        "With an unlimited budget, the attack does what can be done",
+        "The attack fails even with an unlimited budget",
+    ),
     Check("noise", noise_is_stronger, "The attack beats random noise", "Random noise beats the gradient attack"),
-    Check("search", search_is_stronger, "A gradient-free search adds little", "A gradient-free search improves on the gradient attack"),
+    Check(
+        "search",
+        search_is_stronger,
+        "A gradient-free search adds little",
+        "A gradient-free search improves on the gradient attack",
+    ),
 )
 CHECKS_AFTER_FALLBACK = (
-    Check("fallback", fallbacks_get_no_signal, "The fallback attacks get a signal", "The fallback attacks get no signal from the model either", False),
-    Check("adaptive", adaptive_gradients_fail, "The fallback attacks' gradients are sound", "The fallback attacks get no sound gradient either", False),
+    Check(
+        "fallback",
+        fallbacks_get_no_signal,
+        "The fallback attacks get a signal",
+        "The fallback attacks get no signal from the model either",
+        False,
+    ),
+    Check(
+        "adaptive",
+        adaptive_gradients_fail,
+        "The fallback attacks' gradients are sound",
+        "The fallback attacks get no sound gradient either",
+        False,
+    ),
 )
 
 
 def run_checks(findings: Findings) -> None:
-    """Runs the checks in turn. A failure brings on the fallback attacks, and ends the list if all survivors get them."""
+    """Runs the checks in turn. A failure starts the fallback attacks, and ends the list if all survivors get them."""
     if findings.model.fallbacks is None:
         return
     needed_fallbacks = False
@@ -218,7 +273,10 @@ def _unlimited(findings: Findings, threat: Any, rows: np.ndarray) -> float:
     width = ranges.width(findings.plan.value_range)
     if np.isinf(width):
         return 100 * threat.epsilon
-    return max(threat.epsilon, *(float(threat.size(tf.fill((1, *findings.window.inputs[row].shape), width))[0]) for row in rows))
+    return max(
+        threat.epsilon,
+        *(float(threat.size(tf.fill((1, *findings.window.inputs[row].shape), width))[0]) for row in rows),
+    )
 
 
 def _try_noise(findings: Findings, rows: np.ndarray) -> Scores:
@@ -237,7 +295,9 @@ def _is_doubtful(findings: Findings, rows: np.ndarray) -> bool:
     return bool(np.median(attacked - clean - lead * np.abs(_try_noise(findings, rows).margin - clean)) <= 0)
 
 
-def _beats(findings: Findings, rival: Scores, attacked: Scores, *, by_margin: bool = True, broken: float = _BROKEN) -> bool:
+def _beats(
+    findings: Findings, rival: Scores, attacked: Scores, *, by_margin: bool = True, broken: float = _BROKEN
+) -> bool:
     """Whether `rival` does clearly more than `attacked` on its rows. The latter covers the whole window."""
     if not len(rival.rows):
         return False

@@ -218,7 +218,10 @@ class _Job:
         shown = sorted([*ranks.values(), *(item["rank"] for item in self.so_far.gallery)])[: gallery.SIZE]
         items = []
         for row in (row for row, rank in ranks.items() if rank in shown):
-            inputs, answers = (clean.x[row], worst.x[row]), (examples[row].label, clean.answers[row], worst.answers[row])
+            inputs, answers = (
+                (clean.x[row], worst.x[row]),
+                (examples[row].label, clean.answers[row], worst.answers[row]),
+            )
             rate = self.sample_rate if self.plan.is_waveform(clean.x[row]) else None
             panels = gallery.panels(self.plan.task, inputs, answers, self.plan.value_range, self.class_names, rate)
             items.append({**resume.about_example(findings, row), "rank": ranks[row], "panels": panels})

@@ -67,9 +67,12 @@ class PlannedAttack:
             return "transfer"
         return "gradients" if self.layer.uses_gradients else "scores"
 
-    def run(self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, worst: Any) -> Found:
+    def run(
+        self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, worst: Any
+    ) -> Found:
         """Attacks those rows. `worst` has each row's worst version so far."""
-        inputs, without_gradient, calls = {}, [], 0
+        inputs: dict[int, np.ndarray] = {}
+        without_gradient, calls = [], 0
         # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
         stacks = window.stacks(rows, None if self._stops_early(is_random) else self.batch_size)
         try:
@@ -121,7 +124,9 @@ class PlannedAttack:
         outcome = Outcome.of(tf.convert_to_tensor(x[name] if name else x))
         allowed = layer.allowed(layer.read_batch(tf.constant(stack.x), **keywords))
         attacked = tf.cast(outcome.x, tf.float32)
-        if not tf.reduce_all(largest(allowed.project(attacked) - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)):
+        if not tf.reduce_all(
+            largest(allowed.project(attacked) - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)
+        ):
             raise ValueError(f"The attack {self.name} returns inputs outside its budget, value range or region.")
         return outcome._replace(calls=outcome.calls + layer.steps)
 

@@ -75,7 +75,13 @@ def about_example(findings: Findings, row: int) -> dict[str, Any]:
     """What the page and the index of saved examples say about a row."""
     example = findings.window.examples[row]
     clean, attacked = (float(findings.metric(scores.damage[row])) for scores in (findings.clean, findings.worst))
-    return {"example": example.number, "name": example.name, "attack": findings.found_by[row], "clean": clean, "attacked": attacked}
+    return {
+        "example": example.number,
+        "name": example.name,
+        "attack": findings.found_by[row],
+        "clean": clean,
+        "attacked": attacked,
+    }
 
 
 def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
@@ -86,7 +92,7 @@ def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
     first = everyone[0]
     window, plan, rows = first.window, first.plan, first.window.rows[:_PROBED]
     noisy = plan.noise.run(window, rows, plan.epsilon, None, False, None).inputs
-    blends = {}
+    blends: dict[int, np.ndarray] = {}
     for stack in window.stacks(rows):
         blends.update(zip(stack.rows, (stack.x / 2 + np.roll(stack.x, 1, 0) / 2).astype(stack.x.dtype), strict=True))
     answers = []
@@ -113,9 +119,15 @@ class RunFolder:
 
     def __init__(self, path: Path, plan: Plan, more_settings: Any, rank: int, save_examples: bool) -> None:
         self.path, self.saves_examples = path, save_examples
-        attacks = [[(one.name, one.layer, one.stop_early) for one in (*model.attacks, plan.noise)] for model in plan.models]
+        attacks = [
+            [(one.name, one.layer, one.stop_early) for one in (*model.attacks, plan.noise)] for model in plan.models
+        ]
         settings = [plan.task, plan.asked_metrics, plan.budgets, plan.curve_steps, plan.noise.batch_size, attacks]
-        self._settings = [tfadv.__version__, description.settings([*settings, more_settings], names=False), save_examples]
+        self._settings = [
+            tfadv.__version__,
+            description.settings([*settings, more_settings], names=False),
+            save_examples,
+        ]
         self._work = path / f".tfadv-progress-{rank}"
         self._examples = SavedExamples(path)
         self._waiting: list[Path] = []
@@ -148,7 +160,9 @@ class RunFolder:
         for row in findings.harmed if self.saves_examples else ():
             about, x = about_example(findings, row), findings.worst.x[row]
             stem = f"{about['example']:06d}-" + re.sub(r"[^A-Za-z0-9]+", "-", Path(about["name"]).stem)[:60]
-            name = write_example(place, stem.partition("-example-")[0], x, sample_rate if findings.plan.is_waveform(x) else None)
+            name = write_example(
+                place, stem.partition("-example-")[0], x, sample_rate if findings.plan.is_waveform(x) else None
+            )
             record.saved.append({"file": name, **about})
         with atomic_write(place / "answers.npz") as file:
             np.savez(file, *answers)

@@ -1,4 +1,4 @@
-"""Which attacks run, in which order, and on which examples. A different search for the worst case replaces this file."""
+"""Which attacks run, in which order, and on which examples. Another search would replace this file alone."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,9 @@ def default_set(victim: Victim, task: Any, metrics: Sequence[str], settings: dic
     # An attack on top-1 may leave top-5 whole, so each metric that is asked for gets an attack of its own.
     for name in (name for name in metrics if getattr(task, "metric", name) != name):
         with contextlib.suppress(ValueError):  # The task reports this metric, but cannot attack it.
-            attacks[f"Houdini on {name}"] = Houdini(victim, dataclasses.replace(task, metric=name), steps=40, **settings)
+            attacks[f"Houdini on {name}"] = Houdini(
+                victim, dataclasses.replace(task, metric=name), steps=40, **settings
+            )
     return attacks
 
 

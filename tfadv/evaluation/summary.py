@@ -60,7 +60,9 @@ def _better_range(plan: Plan, window: Window) -> tuple[int, int] | None:
     for other in _USUAL_RANGES:
         inputs = [other[0] + (x.astype(np.float32) - low) / (high - low) * (other[1] - other[0]) for x in window.inputs]
         with contextlib.suppress(Exception):  # A model may fail in any way on inputs that it was not made for.
-            statistics = scorer.score(window.stacks(window.rows, scorer.batch_size, inputs), plan.asked_metrics).statistics
+            statistics = scorer.score(
+                window.stacks(window.rows, scorer.batch_size, inputs), plan.asked_metrics
+            ).statistics
             scores[other] = next(iter(plan.task.pool(statistics).values())) * (1 if plan.task.higher_is_better else -1)
     best = max(scores, key=scores.__getitem__)
     return best if scores[best] > scores[plan.value_range] + 0.05 else None
@@ -75,7 +77,10 @@ class _ModelSummary:
         self.estimate = functools.cache(self._estimate)
         task, asked = plan.task, plan.asked_metrics
         attacked, *others = task.pool(self.statistics("clean", "")[:1])
-        self.metrics = [attacked, *(name for name in others if (name in asked if asked else name not in task.on_request))]
+        self.metrics = [
+            attacked,
+            *(name for name in others if (name in asked if asked else name not in task.on_request)),
+        ]
 
     def statistics(self, section: str, name: str) -> np.ndarray:
         """A window in which an attack was not needed counts as the other attacks left it."""

@@ -240,7 +240,9 @@ class Stream:
             end, frozen_from = (lengths[row], None) if self.victim.takes_any_length else (None, lengths[row])
             region = self._region(values, row, len(x) if whole else 1, frozen_from)
             rest = {name: part[row] for name, part in others.items()}
-            yield Example(number, f"example {number}", values[:end], label, rest, None if region is None else region[:end])
+            yield Example(
+                number, f"example {number}", values[:end], label, rest, None if region is None else region[:end]
+            )
 
     def _region(self, x: np.ndarray, row: int, rows: int, length: int | None) -> np.ndarray | None:
         """Where the example `x`, which is one of `rows`, may change."""

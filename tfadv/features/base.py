@@ -13,14 +13,14 @@ class Features(abc.ABC):
 
     Attributes:
         name: for a report.
-        is_grey: whether it is known to take one channel.
+        input_shape: one example's shape, if it is a user's model that tells.
         fusable: whether XLA should compile the network.
         full_size: whether it will see images that have not been shrunk. Set it before the first call.
         size: the height and width, if it accepts only one.
     """
 
     name: str
-    is_grey = False
+    input_shape: tuple[int | None, ...] | None = None
     fusable = False
     full_size = False
     size: tuple[int, int] | None = None

@@ -24,7 +24,7 @@ class ModelFeatures(Features):
         inputs = getattr(victim.model, "inputs", None)
         self._shape: Any = inputs[0].shape if inputs and len(inputs[0].shape) == 4 else (None,) * 4
         height, width = self._shape[1:3]
-        self.is_grey = self._shape[-1] == 1
+        self.input_shape = self._shape[1:]
         if height and width:
             self.size = height, width
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfadv.core.tensors import example_axes
 from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
-from tfadv.core.tensors import example_axes
 from tfadv.objectives.metric import Context, MetricObjective, Pass
 from tfadv.victims.graph.operations import hidden_activations, recorded
 from tfadv.victims.victim import Victim

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfadv.core.tensors import divide_by, example_axes
 from tfadv.engine import hardware
 from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
-from tfadv.core.tensors import divide_by, example_axes
 from tfadv.engine.tracing import Graph
 from tfadv.features.base import Features
 

@@ -75,7 +75,9 @@ class HoudiniLoss(keras.losses.Loss):
             return self._loss(y_true, y_pred)
         with collected_requirements() as conditions:
             loss = self._loss(y_true, y_pred)
-        return tf.where(tf.reduce_all([True, *conditions]), loss, float("nan"))  # Keras's losses mark bad labels so too.
+        return tf.where(
+            tf.reduce_all([True, *conditions]), loss, float("nan")
+        )  # Keras's losses mark bad labels so too.
 
     def _loss(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         outputs = self.task.run(lambda _: y_pred, None)

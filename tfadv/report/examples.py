@@ -25,7 +25,9 @@ class SavedExamples:
         """Refuses to overwrite files that tfadv did not save, and to leave old examples beside a new report."""
         if not will_replace:
             if self._index.exists():
-                raise ValueError(f"{self._path} would not match the new report. Save examples again, or choose another folder.")
+                raise ValueError(
+                    f"{self._path} would not match the new report. Save examples again, or choose another folder."
+                )
             return
         # The old files are listed now, since later another worker may be replacing them.
         present = {path.name for path in self._path.glob("[!.]*")}

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import tfadv
+from tfadv.io.files import atomic_write
+from tfadv.io.terminal import printable
 from tfadv.report import page, tables, verdict
 from tfadv.report.tables import Table
 from tfadv.report.verdict import Results
-from tfadv.io.files import atomic_write
-from tfadv.io.terminal import printable
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "results.json", "index.html"
@@ -166,7 +166,9 @@ class Comparison(_Shown):
         attacks = [[(one["kind"], one["steps"]) for one in part["settings"]["attacks"].values()] for part in (old, new)]
         caveats += ["They used different attacks."] * (attacks[0] != attacks[1])
         sides = (("first", self.before), ("second", self.after))
-        caveats += ["They used different regions."] * (old["settings"].get("region", False) != new["settings"].get("region", False))
+        caveats += ["They used different regions."] * (
+            old["settings"].get("region", False) != new["settings"].get("region", False)
+        )
         return caveats + [
             f"The {side} result's status is: {one.status}." for side, one in sides if one.status != "measured"
         ]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfadv.io.terminal import printable
-
 from tfadv.report.verdict import Results, budget, percent, title
 
 _SIZES = {"linf": "largest change", "rms": "RMS", "ssim": "SSIM", "snr": "SNR, dB"}
@@ -44,7 +43,14 @@ def attacks(results: Results) -> Table:
         name += f" ({entry['no_gradient']} without a gradient)" if entry["no_gradient"] and entry["metrics"] else ""
         figures = cells(entry["metrics"], "no gradient" if entry["no_gradient"] else "not run")
         rows.append(
-            [name, budget(entry), *figures, f"{entry['examples']:,}", f"{entry['model_calls']:,}", f"{entry['seconds']:.1f}"]
+            [
+                name,
+                budget(entry),
+                *figures,
+                f"{entry['examples']:,}",
+                f"{entry['model_calls']:,}",
+                f"{entry['seconds']:.1f}",
+            ]
         )
     totals = [f"{results['examples']:,}", f"{results['model_calls']:,}", f"{results['seconds']:.1f}"]
     rows.append(["worst case", budget(results), *cells(results["worst_case"]), *totals])
@@ -63,7 +69,9 @@ def curve(results: Results) -> Table:
         if steps
         else ""
     )
-    note += " The last point includes attacks in another norm." * (len({entry["norm"] for entry in results["attacks"]}) > 1)
+    note += " The last point includes attacks in another norm." * (
+        len({entry["norm"] for entry in results["attacks"]}) > 1
+    )
     return Table("Over epsilon", ["epsilon", title(results["metric"])], rows, note)
 
 
@@ -94,7 +102,9 @@ def transfer(results: Results) -> Table:
     for entry in results["attacks"]:
         if victims and entry["name"] in victims[0]["attacks"]:
             own = cell(entry["metrics"]) + "*" * (entry["access"] != "transfer")
-            rows.append([entry["name"], entry["source"] or model, own, *(cell(v["attacks"][entry["name"]]) for v in victims)])
+            rows.append(
+                [entry["name"], entry["source"] or model, own, *(cell(v["attacks"][entry["name"]]) for v in victims)]
+            )
     header = ["attack", "source", model, *(victim["name"] for victim in victims)]
     return Table(f"Transfer, {title(metric)}", header, rows, "* The attack had this model. The rest are upper bounds.")
 

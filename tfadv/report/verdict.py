@@ -73,10 +73,11 @@ def why_gate_fails(results: Results, level: float) -> str | None:
     reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
     if reason := next(filter(None, (reason(results) for reason in reasons)), None):
         return reason
-    if results["examples"] < _FEWEST_EXAMPLES or _is_better(results, level, _cautious(results, worst)):
+    bound = _cautious(results, worst)
+    if results["examples"] < _FEWEST_EXAMPLES or _is_better(results, level, bound):
         return (
             f"{results['examples']:,} examples are too few to tell that the worst case meets {percent(level)}, as its "
-            f"95% interval reaches {percent(_cautious(results, worst))}: evaluate more examples, and at least {_FEWEST_EXAMPLES}."
+            f"95% interval reaches {percent(bound)}: evaluate more, and at least {_FEWEST_EXAMPLES}."
         )
     return None
 
@@ -112,7 +113,8 @@ def _no_better_than_a_constant(results: Results) -> str | None:
     else:
         advice = "check the value range, the preprocessing, the order of the classes and the task"
     how = "is not clearly better" if _is_better(results, clean, constant) else "does no better"
-    return f"On clean data the model {how} than a constant answer ({percent(clean)} against {percent(constant)}): {advice}."
+    figures = f"{percent(clean)} against {percent(constant)}"
+    return f"On clean data the model {how} than a constant answer ({figures}): {advice}."
 
 
 def _weak_attacks(results: Results) -> str | None:

@@ -5,19 +5,23 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfadv.serving.interface import Exportable
-from tfadv.threats.allowed import AllowedSet
 from tfadv.core.tensors import require
 from tfadv.io.images import MAX_PIXELS
-from tfadv.victims.graph.operations import after_checks
 from tfadv.serving.exif import upright
+from tfadv.serving.interface import Exportable
+from tfadv.threats.allowed import AllowedSet
+from tfadv.victims.graph.operations import after_checks
 
 _TOLERANCE = 1 + 1e-6  # 8 / 255 is eight levels, however it was rounded.
 
 
 def takes_files(attack: Exportable, spec: tf.TensorSpec) -> bool:
     """Whether the attack's input, which has this spec, can come from an image file."""
-    return spec.shape.rank == 4 and spec.shape[-1] in (1, 3) and bool(np.all((_level(attack) > 0) & (_level(attack) < np.inf)))
+    return (
+        spec.shape.rank == 4
+        and spec.shape[-1] in (1, 3)
+        and bool(np.all((_level(attack) > 0) & (_level(attack) < np.inf)))
+    )
 
 
 def changes_files(attack: Exportable) -> bool:
@@ -29,7 +33,9 @@ def attack_file(
     attack: Exportable, run: Callable[[tf.Tensor], tf.Tensor], file: tf.Tensor, shape: tf.TensorShape
 ) -> tf.Tensor:
     """Returns a PNG of what `run` makes of a batch of this `shape` that holds the file's image."""
-    too_small = f"epsilon={attack.threat.epsilon:g} is less than a level of an 8-bit file. Use the signature serving_default."
+    too_small = (
+        f"epsilon={attack.threat.epsilon:g} is less than a level of an 8-bit file. Use the signature serving_default."
+    )
     require(tf.constant(changes_files(attack)), too_small)
     pixels, alpha = _decode(file, shape[1:])
     if not all(np.all(np.equal(end, usual)) for end, usual in zip(attack.value_range, (0, 255), strict=True)):

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model import loader_impl
 
 import tfadv
-from tfadv.attacks.base import Attack
-from tfadv.engine.tensors import refusal
+from tfadv.core.tensors import refusal
 from tfadv.io.files import PARTIAL_SUFFIX
 from tfadv.io.terminal import printable
-from tfadv.serving import checks, inputs, signatures, warm_up
+from tfadv.serving import inputs, signatures, warm_up
+from tfadv.serving.interface import Exportable
+from tfadv.victims.graph import saved_models
 
 FORMAT_VERSION = 1  # Raise this when the name or the meaning of a signature changes.
 
 
 def export(
-    attack: Attack,
+    attack: Exportable,
     filepath: str | os.PathLike[str],
     input_signature: Any = None,
     *,
@@ -86,24 +86,19 @@ def _atomic_folder(path: Path) -> Iterator[Path]:
 
 def _rehearse(folder: Path, request: signatures.Request, xla: bool) -> str | None:
     """Loads the export as a server does, and sends it a request. Returns the message if that is refused."""
-    loader, tags = loader_impl.SavedModelLoader(str(folder)), [tf.saved_model.SERVING]
-    meta = loader.get_meta_graph_def_from_tags(tags)
-    checks.check_servable(meta, xla)
-    signature = meta.signature_def[signatures.DEFAULT]
-    feed = {signature.inputs[name].name: value.numpy() for name, value in request.items()}
-    with tf.compat.v1.Session(graph=tf.Graph(), config=tf.compat.v1.ConfigProto(allow_soft_placement=True)) as session:
-        loader.load(session, tags)
-        try:
-            session.run(signature.outputs["adversarial"].name, feed)
-        except tf.errors.InvalidArgumentError as error:
-            if message := refusal(error):
-                return message
-            raise
+    saved_models.check_servable(folder, xla)
+    try:
+        saved_models.run_in_session(folder, signatures.DEFAULT, {name: part.numpy() for name, part in request.items()})
+    except tf.errors.InvalidArgumentError as error:
+        if message := refusal(error):
+            return message
+        raise
     return None
 
 
-def _facts(attack: Attack, xla: bool) -> dict[str, Any]:
-    settings = {name: getattr(attack, name) for name in ("epsilon", "value_range", "norm", "steps", "seed")}
+def _facts(attack: Exportable, xla: bool) -> dict[str, Any]:
+    settings = {"epsilon": attack.threat.epsilon, "value_range": attack.value_range, "norm": attack.threat.name}
+    settings |= {"steps": attack.steps, "seed": attack.seed}
     versions = {"format": FORMAT_VERSION, "tfadv": tfadv.__version__, "tensorflow": tf.__version__}
     return {**versions, "attack": type(attack).__name__, **settings, "xla": bool(xla)}
 

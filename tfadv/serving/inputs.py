@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfadv.serving.interface import Exportable
 from tfadv.engine.tracing import Graph
+from tfadv.serving.interface import Exportable
 from tfadv.tasks import Task
 from tfadv.threats import ranges
 from tfadv.victims.victim import Victim

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfadv.serving.interface import Exportable
-from tfadv.engine import hardware
 from tfadv.core.tensors import require
+from tfadv.engine import hardware
 from tfadv.serving import encoded
-from tfadv.victims.graph.operations import after_checks
 from tfadv.serving.inputs import KEYWORDS, Inputs
+from tfadv.serving.interface import Exportable
+from tfadv.victims.graph.operations import after_checks
 
 DEFAULT, ENCODED, PER_EXAMPLE = "serving_default", "encoded", "per_example"
 
@@ -81,5 +81,3 @@ def _trace(answer: Callable[[tf.Tensor, Request], Request], first: tf.TensorSpec
         return answer(request.pop(first.name), request)
 
     return tf.function(serve, autograph=False).get_concrete_function(**specs)
-
-

@@ -18,7 +18,7 @@ _NEEDS_SETTINGS = {"pose": "Pose(head=(joint, joint))", "speech": "Speech(vocabu
 
 
 def resolve(task: object, model: Any = None) -> Task:
-    """Reads a `task` argument: a task, its saved config, or `None` for classification if `model` may be a classifier."""
+    """Reads a `task` argument: a task, its saved config, or `None` if `model` may be a classifier."""
     if task is None and (purpose := apparent_purpose(model)):
         raise ValueError(not_a_classifier(f"The model looks like {purpose}"))
     task = restore(task) or Classification()

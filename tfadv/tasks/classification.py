@@ -53,7 +53,9 @@ class Classification(Task):
             raise ValueError("The model returns boxes. Give task=tfadv.tasks.Detection().")
         if any(size != 1 for size in outputs.shape[1:-1]):
             likely = {3: "Speech", 4: "Segmentation or Pose"}.get(outputs.shape.rank, "one of your own")
-            raise ValueError(f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task: {likely}.")
+            raise ValueError(
+                f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task: {likely}."
+            )
         if self.metric == "top5" and (outputs.shape.rank == 1 or (outputs.shape[-1] or 6) <= 5):
             raise ValueError("With five classes or fewer, top5 is always 1. Attack top1.")
         if self.multi_label or outputs.shape.rank == 1 or outputs.shape[-1] == 1:
@@ -72,7 +74,9 @@ class Classification(Task):
             require(~is_embedding, not_a_classifier("The model's outputs have a length of 1, as embeddings do"))
         labels = tf.reshape(tf.cast(labels, tf.float32), [batch, -1])
         width = tf.shape(labels)[1]
-        are_shares = (width > 1) & tf.reduce_all(labels >= 0) & (tf.abs(tf.reduce_sum(labels, 1, keepdims=True) - 1) < 0.01)
+        are_shares = (
+            (width > 1) & tf.reduce_all(labels >= 0) & (tf.abs(tf.reduce_sum(labels, 1, keepdims=True) - 1) < 0.01)
+        )
         require(are_shares | (labels % 1 == 0), not_a_classifier("The labels hold fractions"))
         if self.multi_label:
             require(width == units, "Each example needs {} zeros and ones, but has {} labels.", units, width)
@@ -173,5 +177,5 @@ def not_a_classifier(sign: str) -> str:
     """The message for a model or labels that show this `sign` of belonging to another task."""
     return (
         f"{sign}, but the task is classification. A regressor or an embedding needs a task of your own, which "
-        "docs/custom-task.md shows. If the model is a classifier, give task=tfadv.tasks.Classification(from_logits=True)."
+        "docs/custom-task.md shows. For a classifier, give task=tfadv.tasks.Classification(from_logits=True)."
     )

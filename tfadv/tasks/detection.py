@@ -13,9 +13,9 @@ from tfadv.core.tensors import count, require
 from tfadv.tasks import average_precision, box_losses, choices, drawing
 from tfadv.tasks.average_precision import PER_CLASS, THRESHOLDS
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
-from tfadv.victims.graph.box_logits import box_logits
 from tfadv.tasks.boxes import Candidates, Detections, Truths, front, pick, resized
 from tfadv.tasks.choices import IMPOSSIBLE
+from tfadv.victims.graph.box_logits import box_logits
 from tfadv.victims.graph.logits import Model
 
 _FORMATS = tuple(prefix + name for prefix in ("", "rel_") for name in ("xyxy", "yxyx", "xywh", "center_xywh"))

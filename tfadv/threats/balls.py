@@ -70,6 +70,10 @@ class Linf(_Ball):
         return tf.where(signs != 0, expand_like(epsilon, signs) * signs, change)
 
     @override
+    def squash(self, raw: tf.Tensor) -> tf.Tensor:
+        return 1.1 * tf.tanh(raw)  # With this factor, tanh reaches the edge of the budget while it still has a slope.
+
+    @override
     def for_integers(self) -> Self:
         # The small sum keeps a product such as 8 / 255 * 255 at 8. An epsilon below 1 is refused later.
         return self.with_epsilon(math.floor(self.epsilon + 1e-6) or self.epsilon)
@@ -103,6 +107,10 @@ class L2(_Ball):
     @override
     def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
         return unit_length(gradient)
+
+    @override
+    def squash(self, raw: tf.Tensor) -> tf.Tensor:
+        return unit_length(raw)
 
     @override
     def sample(self, keys: tf.Tensor, free: tf.Tensor) -> tf.Tensor:

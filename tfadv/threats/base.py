@@ -62,6 +62,10 @@ class Threat(abc.ABC):
         """The change that a random search tries next. `signs` is 0 outside a window, which covers `share` of it."""
         return change + expand_like(epsilon * share**0.25, signs) * self.steepest(signs)
 
+    def squash(self, raw: tf.Tensor) -> tf.Tensor:
+        """Turns a generator's output into a change of size about 1, in a way that has a gradient."""
+        return divide_by(raw, self.size(raw))
+
     def for_integers(self) -> Self:
         """The same threat with the epsilon that integer inputs can really use, which a report then states."""
         return self

@@ -10,17 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks import arguments
 from tfadv.attacks.base import Attack
 from tfadv.attacks.pgd import PGD
-from tfadv.attacks.white_box import WhiteBox
-from tfadv.engine.tensors import expand_like
-from tfadv.objectives.margins import picks_one_class
-from tfadv.tasks import Classification, Speech, Task, resolve
+from tfadv.core import arguments
+from tfadv.core.tensors import expand_like
+from tfadv.tasks import Classification, Task, resolve
 from tfadv.training import replicas
 from tfadv.training.base import AttackModel
+from tfadv.training.generator import Generator
 from tfadv.victims import outputs
-from tfadv.victims.victim import Victim, check_registered, restore
+from tfadv.victims.keras_models import check_registered
+from tfadv.victims.victim import Victim
 
 
 @dataclasses.dataclass
@@ -87,19 +87,20 @@ class AdversarialTraining(AttackModel):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         restored = isinstance(attack, dict)
-        self.model, attack = restore(model), restore(attack)
+        self.model, attack = arguments.restore(model), arguments.restore(attack)
         if not isinstance(self.model, keras.Layer) or not isinstance(attack, Attack):
             raise TypeError("AdversarialTraining takes a Keras model and a tfadv attack, in that order.")
         if names := getattr(self.model, "output_names", None):
             self.output_names = names
         self.trades = None if trades is None else arguments.amount("trades", trades)
         self.warmup = arguments.whole_number("warmup", warmup, 0)
-        input = input or (attack._victim.input if isinstance(attack, WhiteBox) else None)
-        self._held = _Held(attack, attack, restored, resolve(task or getattr(attack._original(), "task", None)), input)
-        if isinstance(attack, WhiteBox) and not self._holds_model and not restored:
-            _check_foreign(attack, self.model)
+        input = input or (attack.victim.input if attack.victim else None)
+        own_task = attack.teacher().task if isinstance(attack, Generator) else attack.task
+        self._held = _Held(attack, attack, restored, resolve(task or own_task), input)
+        if attack.victim and not self._holds_model and not restored:
+            _check_foreign(attack.victim, self.model)
         if self.trades is not None:
-            if not picks_one_class(self._task):
+            if not self._task.picks_one_class:
                 raise ValueError("TRADES is for classifiers that pick one class.")
             self._held.training = self._diverging(attack)
         self.supports_jit = False
@@ -112,7 +113,7 @@ class AdversarialTraining(AttackModel):
 
     @override
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if (preprocess := self._victim_option("preprocess")) is not None:
+        if (preprocess := self.victim_option("preprocess")) is not None:
             inputs = self._on_attacked(inputs, lambda x: preprocess(tf.cast(x, tf.float32)))
         return self.model(inputs, training=training)
 
@@ -202,11 +203,9 @@ class AdversarialTraining(AttackModel):
         **kwargs: Any,
     ) -> Any:
         """Exports what `predict` runs: the plain model, behind the attack's `preprocess` if it has one."""
-        if self._victim_option("preprocess") is None:
+        if self.victim_option("preprocess") is None:
             return self.model.export(filepath, format, verbose, input_signature, **kwargs)
-        if input_signature is None and (
-            shape := self._victim_option("input_shape") or self._victim_option("model_input_shape")
-        ):
+        if input_signature is None and (shape := self.victim_option("likely_input_shape")):
             input_signature = [tf.TensorSpec([None, *shape])]
         return super().export(filepath, format, verbose, input_signature, **kwargs)
 
@@ -216,7 +215,7 @@ class AdversarialTraining(AttackModel):
 
     @property
     def _holds_model(self) -> bool:
-        return isinstance(self.attack, WhiteBox) and self.attack._victim.model is self.model
+        return self.attack.victim is not None and self.attack.victim.model is self.model
 
     @override
     def _traced_parts(self) -> tuple[Attack, list[Any]]:
@@ -224,15 +223,15 @@ class AdversarialTraining(AttackModel):
 
     def _log(self, loss: tf.Tensor, count: tf.Tensor, *batch: Any) -> Any:
         """Updates the metrics, unless this replica's examples are borrowed."""
-        self._loss_tracker.update_state(replicas.total(loss), count)
-        if (
-            self.distribute_strategy.num_replicas_in_sync == 1
-        ):  # Metrics may be unbuilt, and a branch cannot build them.
+        self.track_loss(replicas.total(loss), count)
+        # With one replica the metrics may still be unbuilt, and a branch cannot build them.
+        if self.distribute_strategy.num_replicas_in_sync == 1:
             return self.compute_metrics(*batch)
         return tf.cond(count > 0, lambda: self.compute_metrics(*batch), self.get_metrics_result)
 
-    def _victim_option(self, name: str) -> Any:
-        return getattr(self.attack._victim, name) if self._holds_model else None
+    def victim_option(self, name: str) -> Any:
+        # This is an attribute of the attack's victim, such as its `preprocess`, if the attack holds this model.
+        return getattr(self.attack.victim, name) if self._holds_model else None
 
     def _diverging(self, attack: Attack) -> Attack:
         """PGD and its subclasses raise TRADES's divergence. Other attacks keep their own objective."""
@@ -252,7 +251,7 @@ class AdversarialTraining(AttackModel):
     def _labels(self, y: Any) -> Any:
         """The labels of the attacked one of the model's outputs."""
         if isinstance(y, Mapping | list | tuple):
-            output, names = self._victim_option("output"), list(getattr(self.model, "output_names", ()))
+            output, names = self.victim_option("output"), list(getattr(self.model, "output_names", ()))
             if isinstance(y, Mapping):
                 return y[names[output] if isinstance(output, int) else output or next(iter(y))]
             return y[names.index(output) if isinstance(output, str) else output or 0]
@@ -265,16 +264,16 @@ class AdversarialTraining(AttackModel):
             x = self._on_attacked(x, lambda part: tf.cast(part, tf.float32))
             grid = self._task.grid(self._attacked(x).shape.rank, attack.value_range) or 0.0
             options["epsilon"] = tf.maximum(options["epsilon"], min(grid, attack.epsilon))
-        if isinstance(self._task, Speech):
+        if self._task.audio:
             options["region"] = _unpadded(self._attacked(x))
-        if isinstance(attack, WhiteBox) and attack._victim.input:
+        if attack.victim and attack.victim.input:
             return attack(x, self._labels(y), **options)
         return self._on_attacked(x, lambda part: attack(part, self._labels(y), **options))
 
     def _read(self, task: Task, predictions: Any, inputs: Any) -> Any:
         """The task's reading of outputs that have been computed already."""
         names = getattr(self.model, "output_names", None) or ()
-        chosen = outputs.read(predictions, self._victim_option("output"), names)
+        chosen = outputs.read(predictions, self.victim_option("output"), names)
         x = tf.cast(self._attacked(inputs), tf.float32)
         return task.run(lambda given: chosen if given is x else outputs.read(self(given, training=False), None), x)
 
@@ -292,9 +291,8 @@ def _unpadded(clips: tf.Tensor) -> tf.Tensor:
     return expand_like(tf.cumsum(tf.cast(sounding, tf.int32), 1, reverse=True) > 0, clips)
 
 
-def _check_foreign(attack: WhiteBox, model: keras.Layer) -> None:
+def _check_foreign(victim: Victim, model: keras.Layer) -> None:
     """Checks an attack that holds another model or a function. Its `preprocess` may not suit `model`."""
-    victim = attack._victim
     if victim.preprocess is not None:
         raise ValueError("The attack has preprocess= but holds another model or a function. Build it on this model.")
     if isinstance(victim.model, keras.Layer) and not {*map(id, victim.model.weights)} & {*map(id, model.weights)}:

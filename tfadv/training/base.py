@@ -10,13 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, override
 
-import keras
-
 from tfadv.attacks.base import Attack
 from tfadv.io.files import atomic_write
+from tfadv.victims.graph.keras_internals import TrainerHooks, all_layers
 
 
-class AttackModel(keras.Model):
+class AttackModel(TrainerHooks):
     """A Keras model whose steps run an attack.
 
     A traced step freezes everything but variables, such as a Normalization layer's statistics. So each `fit` and
@@ -35,7 +34,7 @@ class AttackModel(keras.Model):
 
     @override
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("_use_cached_eval_dataset"):  # `fit` passes this when it validates after an epoch.
+        if not self.is_validation(kwargs):
             self.test_function = None
         return super().evaluate(*args, **kwargs)
 
@@ -62,14 +61,6 @@ class AttackModel(keras.Model):
         """As in Keras, but a save that is refused or fails leaves the old file whole."""
         _save_whole(functools.partial(super().save_weights, max_shard_size=max_shard_size), filepath, overwrite)
 
-    @override
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        # Keras builds from the mean of the replicas' first batches, which fails if they differ in length.
-        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
-            *_, batches = next(iter(iterator))
-            iterator, data_batch = None, self.distribute_strategy.experimental_local_results(next(batches))[0]
-        super()._maybe_symbolic_build(iterator, data_batch)
-
     def _follow(self, name: str, make: Callable[[bool], Any], force: bool) -> None:
         """Sets Keras's step function `name` to one that is traced again after a setting has been assigned."""
         if getattr(self, name) is not None and not force:
@@ -94,7 +85,7 @@ class AttackModel(keras.Model):
 
 def _attributes(parts: list[Any]) -> list[Any]:
     """The values of the public attributes of every Keras layer in `parts`."""
-    layers = [layer for part in parts if isinstance(part, keras.Layer) for layer in part._flatten_layers()]
+    layers = [layer for part in parts for layer in all_layers(part)]
     public = [value for layer in layers for name, value in vars(layer).items() if not name.startswith("_")]
     return [*public, *(layer.trainable for layer in layers)]
 

@@ -1,6 +1,7 @@
 """A network that learns an attack's objective, and then perturbs an image in one pass."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self, override
 
 import keras
@@ -8,17 +9,19 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tfadv.attacks import arguments
-from tfadv.attacks.base import Attack, Batch, Unlabelled
+from tfadv.attacks.base import Attack, Batch
 from tfadv.attacks.nrdm import NRDM
-from tfadv.engine import device, views
-from tfadv.engine.constraints import L2Ball
+from tfadv.core import arguments
+from tfadv.core.tensors import unit_length
+from tfadv.engine import hardware, views
+from tfadv.engine.loop import Outcome
+from tfadv.engine.tracing import Graph
+from tfadv.threats import ranges
 from tfadv.training.base import AttackModel
-from tfadv.victims.victim import restore
+from tfadv.victims.graph.keras_internals import mark_higher_as_better
 
 _STRIDE = 8
 _LEARNING_RATE = 2e-3
-_OVERSHOOT = 1.1  # With this factor, tanh reaches the edge of the budget while it still has a slope.
 # A saved generator rebuilds its default objective from these settings and NRDM's channel weights, so keep both fixed.
 OBJECTIVE: dict[str, Any] = {"sizes": (128, 160, 192), "amplification": 1, "smooth_pooling": False}
 
@@ -33,7 +36,7 @@ class _Teacher:
 
 
 @keras.saving.register_keras_serializable("tfadv")
-class Generator(Unlabelled, AttackModel):
+class Generator(Attack, AttackModel):
     """A small fully convolutional model that turns an image into an adversarial one, inside the budget by construction.
 
     >>> generator = tfadv.Generator(epsilon=16, value_range=(0, 255))
@@ -43,7 +46,7 @@ class Generator(Unlabelled, AttackModel):
     It comes compiled. Calls take what `NRDM`'s do.
 
     Args:
-        epsilon, value_range, norm: as for every `Attack`.
+        epsilon, norm, threat, value_range: as for every `Attack`.
         attack: the attack whose objective `fit` raises. By default that is NRDM's weighted distance, without
             amplification. For an attack that holds a model, `fit` may also get labels.
         size: the network sees the image as a square with this side, a multiple of 8. Its output is stretched back.
@@ -51,21 +54,18 @@ class Generator(Unlabelled, AttackModel):
         seed: decides the first weights.
     """
 
-    _any_size = True
-
     def __init__(
         self,
         *,
-        epsilon: float,
         value_range: Any,
         attack: Attack | None = None,
         size: int = 160,
         width: int = 64,
         **kwargs: Any,
     ) -> None:
-        super().__init__(epsilon=epsilon, value_range=value_range, steps=1, **kwargs)
-        budget: Any = {"epsilon": epsilon, "value_range": value_range, "norm": self.norm}
-        teacher = NRDM(**budget, **OBJECTIVE) if attack is None else restore(attack)
+        super().__init__(value_range=ranges.read(value_range, needed_by="A generator"), steps=1, **kwargs)
+        budget: Any = {"threat": self.threat, "value_range": value_range}
+        teacher = NRDM(**budget, **OBJECTIVE) if attack is None else arguments.restore(attack)
         if not isinstance(teacher, Attack) or teacher.value_range != self.value_range:
             raise ValueError(f"attack must be a tfadv attack with value_range={self.value_range}.")
         if arguments.whole_number("size", size, _STRIDE) % _STRIDE:
@@ -74,7 +74,7 @@ class Generator(Unlabelled, AttackModel):
         self._size, self._width = int(size), arguments.whole_number("width", width, 4)
         self.network = _network(self._size, self._width, self.seed)
         self.score = keras.metrics.Mean(name="score")
-        self.score._direction = "up"  # This tells callbacks such as EarlyStopping that a higher score is better.
+        mark_higher_as_better(self.score)
         self.compile(keras.optimizers.Adam(_LEARNING_RATE, beta_2=0.99))
         self.optimizer.build(self.trainable_weights)
 
@@ -86,11 +86,11 @@ class Generator(Unlabelled, AttackModel):
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch, weights = self._lesson(data)
         with tf.GradientTape() as tape:
-            x = self._forward(batch, tf.float32)
+            x = self._forward(batch)
             with tape.stop_recording():
                 gradient = self._read(batch, x, weights)
             # Each image's gradient is scaled to length 1, and the mean is over the images of all replicas.
-            pull = tf.reduce_sum(L2Ball.steepest(gradient) * x, [1, 2, 3]) / self._span
+            pull = tf.reduce_sum(unit_length(gradient) * x, [1, 2, 3]) / ranges.width(self.value_range)
             count = tf.distribute.get_replica_context().all_reduce("sum", tf.cast(tf.shape(x)[0], tf.float32))
             loss = self.optimizer.scale_loss(-tf.reduce_sum(weights * pull) / count)
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
@@ -99,7 +99,7 @@ class Generator(Unlabelled, AttackModel):
     @override
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         batch, weights = self._lesson(data)
-        self._read(batch, self._forward(batch, tf.float32), weights)
+        self._read(batch, self._forward(batch), weights)
         return self.get_metrics_result()
 
     @override
@@ -126,43 +126,58 @@ class Generator(Unlabelled, AttackModel):
     def _traced_parts(self) -> tuple[Attack, list[Any]]:
         return self, [self.network, *self._teacher.attack.get_config().values()]
 
-    def _original(self) -> Attack:
+    def teacher(self) -> Attack:
+        # This is no property, since Keras's saving would follow one.
         return self._teacher.attack
 
-    def _check_shape(self, inputs: tf.Tensor) -> None:
+    @override
+    def check_shape(self, inputs: tf.Tensor) -> None:
         arguments.check_images("A generator", inputs)
         if inputs.shape[-1] not in (1, 3):
             raise ValueError(f"A generator needs grey or RGB images, but these have {inputs.shape[-1]} channels.")
 
     def _lesson(self, data: Any) -> tuple[Batch, tf.Tensor]:
         x, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
-        self._check_shape(x)
-        batch = self._batch(tf.cast(x, tf.float32), () if labels is None else labels)
+        self.check_shape(x)
+        batch = self._teacher.attack.read_batch(tf.cast(x, tf.float32), labels, epsilon=self.epsilon, seed=self.seed)
         return batch, arguments.per_example("sample_weight", 1.0 if weights is None else weights, x, tf.float32)
 
     def _read(self, batch: Batch, x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         """The teacher's gradient at `x`. A replica may have no example at all."""
         step = tf.cast(self.optimizer.iterations, tf.int32)
-        teach = device.Graph(self._teacher.attack._teach)
+        teach = Graph(self._teacher.attack.objective_gradient)
         gradient, score = tf.cond(tf.size(x) > 0, lambda: teach(batch, x, step), lambda: (x, weights))
         self.score.update_state(score, weights)
         return gradient
 
-    def _forward(self, batch: Batch, dtype: tf.DType) -> tf.Tensor:
-        low, high = self._limits(tf.float32)
+    def _forward(self, batch: Batch) -> tf.Tensor:
+        low, high = (tf.constant(end, tf.float32) for end in self.value_range)
         small = views.resize(2 * (batch.x - low) / (high - low) - 1, self._size, self._size)
         small = tf.ensure_shape(small + tf.zeros(3), [None, self._size, self._size, 3])
         # oneDNN's convolutions return wrong shapes for an empty batch, so a replica with no image gets a blank one.
         examples = tf.shape(small)[0]
         small = tf.pad(small, [[0, tf.maximum(1 - examples, 0)], [0, 0], [0, 0], [0, 0]])
-        raw = tf.cast(device.never_alone(self.network, small)[:examples], tf.float32)
+        raw = tf.cast(hardware.avoid_batch_of_one(self.network, small)[:examples], tf.float32)
         raw = raw if batch.x.shape[-1] == 3 else tf.reduce_mean(raw, -1, keepdims=True)
         raw = views.resize(raw, tf.shape(batch.x)[1], tf.shape(batch.x)[2])
-        ball = self._ball(batch, dtype)
-        return ball.shifted(_OVERSHOOT * tf.tanh(raw)) if self.norm == "inf" else ball.towards(raw)
+        allowed = self.allowed(batch)
+        return allowed.shifted(self.threat.squash(allowed.restrict(tf.ensure_shape(raw, batch.x.shape))))
 
-    def _search(self, batch: Batch, steps: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        return self._ball(batch, dtype).snap(self._forward(batch, dtype))
+    @override
+    def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        return Outcome.of(self.allowed(batch).snap(self._forward(batch)))
+
+    @override
+    def perturb_in_export(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        # The weights become constants, for which oneDNN has far faster convolutions.
+        with tf.init_scope():
+            values = [(weight, weight.numpy()) for weight in self.network.weights]
+        with keras.StatelessScope(values):
+            return self.perturb(batch, steps)
+
+    @override
+    def network_shape(self) -> Sequence[int | None] | None:
+        return self.teacher().network_shape()
 
 
 def _network(size: int, width: int, seed: int) -> keras.Model:

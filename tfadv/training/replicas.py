@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfadv.victims.graph.keras_internals import all_layers
+
 
 def share(data: Any) -> tuple[Any, Any, Any, tf.Tensor]:
     """Returns this replica's inputs, labels and weights, and the number of its own examples.
@@ -36,7 +38,7 @@ def average_statistics(model: keras.Layer, count: tf.Tensor) -> None:
     """Gives all replicas the same moving statistics. Keras lets each keep its own, and saves those of the first."""
     if tf.distribute.get_strategy().num_replicas_in_sync > 1:
         weight = count / total(count)
-        for layer in model._flatten_layers():
+        for layer in all_layers(model):
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
                 for statistic in layer.non_trainable_weights:
                     statistic.assign(total(tf.cast(weight, statistic.dtype) * statistic))

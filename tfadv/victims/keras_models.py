@@ -64,7 +64,9 @@ def _first_layers(model: Any, name: str | None) -> list[Any]:
     if type(model).__name__ == "Sequential":
         return layers[:1]
     structure = input_structure(model)
-    named = structure if isinstance(structure, dict) else {one.name: one for one in getattr(model, "inputs", None) or ()}
+    named = (
+        structure if isinstance(structure, dict) else {one.name: one for one in getattr(model, "inputs", None) or ()}
+    )
     tensor = named.get(name) if name else next(iter(named.values()), None)
     return [layer for layer in layers if tensor is not None and getattr(layer, "input", None) is tensor]
 
@@ -80,6 +82,9 @@ def get_weights(*parts: Any) -> list[np.ndarray]:
 def set_weights(weights: list[np.ndarray], *parts: Any) -> None:
     for variable, value in zip(_variables(parts), weights, strict=True):
         variable.assign(value)
+    for layer in (layer for part in parts for layer in all_layers(part)):
+        if isinstance(layer, keras.layers.Normalization):  # It computes with copies of its weights, made by this call.
+            layer.finalize_state()
 
 
 def _variables(parts: Any) -> list[keras.Variable]:

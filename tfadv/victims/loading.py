@@ -13,34 +13,16 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.saved_model import loader_impl
 
 from tfadv.victims import conventions
+from tfadv.victims.graph.saved_models import operations_reaching_outside
 from tfadv.victims.old_layers import OLD_LAYERS
 
 _TRUST = "If you trust the file, pass trust=True, or --trust to the command."
-_REACH_OUTSIDE = {
-    "ReadFile",
-    "WriteFile",
-    "MatchingFiles",
-    "ImmutableConst",
-    "PyFunc",
-    "PyFuncStateless",
-    "EagerPyFunc",
-}
 
 
-def load_model(
-    source: str | os.PathLike[str], *, custom_objects: dict[str, Any] | None = None, trust: bool = False
-) -> Any:
-    """Returns a model that attacks and `evaluate` accept.
-
-    Args:
-        source: a `.keras` or `.h5` file; a SavedModel's folder, or `"folder:signature"`; `"ResNet50"` or
-            `"keras.applications.ResNet50"`, which then takes RGB in 0..255; `"zoo:resnet50"`; or `"file.py:name"`.
-        custom_objects: the classes and functions that a Keras file names, as for `keras.saving.load_model`.
-        trust: allow the file's own code to run: a Python file, or the lambdas in a Keras file.
-    """
+def load_source(source: str | os.PathLike[str], custom_objects: dict[str, Any] | None, trust: bool) -> Any:
+    """The arguments are those of `tfadv.load_model`."""
     text = os.path.expanduser(source)
     path, (before, _, name) = Path(text), text.rpartition(":")
     if _is_saved_model(path):
@@ -52,10 +34,6 @@ def load_model(
     if path.is_dir():
         inner = "".join(f" {found.parent} is one." for found in sorted(path.glob("*/saved_model.pb")))
         raise ValueError(f"{path} is not a SavedModel: it has no saved_model.pb.{inner}")
-    if before == "zoo":
-        from tfadv import zoo  # The zoo imports this package through the tasks, so it is imported late.
-
-        return zoo.load(name)
     if before.endswith(".py"):
         return _python(Path(before), name, trust)
     if before and _is_saved_model(Path(before)):
@@ -111,7 +89,7 @@ def _is_saved_model(path: Path) -> bool:
 
 
 def _saved_model(path: Path, name: str | None, trust: bool) -> Any:
-    if not trust and (found := _operations_reaching_outside(path)):
+    if not trust and (found := operations_reaching_outside(path)):
         raise ValueError(f"{path} holds operations that use files or call Python: {', '.join(found)}. {_TRUST}")
     try:
         loaded = tf.saved_model.load(str(path))
@@ -124,19 +102,6 @@ def _saved_model(path: Path, name: str | None, trust: bool) -> Any:
     if model is not loaded:
         model.saved_model = loaded  # A signature does not keep its variables alive.
     return model
-
-
-def _operations_reaching_outside(path: Path) -> list[str]:
-    graphs = [meta.graph_def for meta in loader_impl.parse_saved_model(str(path)).meta_graphs]
-    bodies = [body for graph in graphs for body in (graph.node, *(f.node_def for f in graph.library.function))]
-    return sorted(
-        {
-            node.op
-            for body in bodies
-            for node in body
-            if node.op in _REACH_OUTSIDE or (node.op == "PrintV2" and node.attr["output_stream"].s.startswith(b"file:"))
-        }
-    )
 
 
 def _python(path: Path, name: str, trust: bool) -> Any:

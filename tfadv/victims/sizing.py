@@ -19,6 +19,6 @@ def for_any_image(victim: Victim, *, resize: bool) -> Victim:
             images = tf.image.rgb_to_grayscale(images)[(..., *([] if channels else [0]))]
         return images if inner is None else inner(images)
 
-    fitted = Victim(victim.model, fit, victim.output, victim.input)
+    fitted = Victim(victim.model, fit, victim.output, victim.input).snapshot()
     fitted.prepare(tf.zeros([1, height or 64, width or 64, 3]))
     return fitted

@@ -150,7 +150,9 @@ class Victim:
         for size in [self._batch_size] if self._batch_size else [None, 1]:  # Some code needs to know the batch size.
             try:
                 trace = self._trace(*_specs((x, others), size))
-            except Exception:  # If the fault is the model's own, the Python call below raises it without tracing's noise.
+            except (
+                Exception
+            ):  # If the fault is the model's own, the Python call below raises it without tracing's noise.
                 continue
             if operations.uses_first_input(trace):
                 self._batch_size = size
@@ -221,7 +223,9 @@ class Victim:
         else:
             trace = self._trace(*tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape, part.dtype), (x, others)))
             # Copies of a `py_function` would share one record of the forward pass, so such a model is not inlined.
-            results = self._compute(x, others) if operations.calls_python(trace) else inlining.inline(trace, (x, others))
+            results = (
+                self._compute(x, others) if operations.calls_python(trace) else inlining.inline(trace, (x, others))
+            )
         if self._output_shapes is None or tf.executing_eagerly():
             return results
         return tf.nest.map_structure(tf.ensure_shape, results, self._output_shapes)
@@ -236,7 +240,7 @@ class Victim:
         return outputs.read(answers, self.output, getattr(self.model, "output_names", None) or ())
 
     def _trace(self, x: tf.TensorSpec, others: Mapping[str, tf.TensorSpec]) -> Any:
-        """A concrete function of the model. Unless this is a snapshot, it is reused only within the graph being built."""
+        """A concrete function of the model. Only a snapshot reuses it outside the graph being built."""
         tracers = [tf.function(self._compute, autograph=autograph) for autograph in (False, True)]
         if self._is_snapshot or not tf.executing_eagerly():
             tracers = self._tracers.setdefault(Victim if self._is_snapshot else operations.outermost_graph(), tracers)

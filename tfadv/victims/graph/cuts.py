@@ -52,7 +52,7 @@ def straight_through(score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Ope
 
 
 def has_cut(x: tf.Tensor, operations: Sequence[tf.Operation]) -> bool:
-    """Whether some path from `x` loses its gradient. A stopped mean or maximum, as in a normalisation, does not count."""
+    """Whether some path from `x` loses its gradient. A normalisation's stopped mean or maximum does not count."""
 
     def cuts(operation: tf.Operation) -> bool:
         source = operation.inputs[0]

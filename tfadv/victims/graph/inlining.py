@@ -1,7 +1,7 @@
 """Copies a traced function's operations into the graph being built, with those of the functions that it calls.
 
-A call is a single operation that hides its body. Once it is inlined, a final softmax can be undone, a cut in the gradient
-can be found, and writes to the model's weights can be left out.
+A call is a single operation that hides its body. Once it is inlined, a final softmax can be undone, a cut in the
+gradient can be found, and writes to the model's weights can be left out.
 """
 
 import collections
@@ -66,7 +66,9 @@ def _evaluate(op: tf.Operation, inputs: list[tf.Tensor], copies: Copies) -> Sequ
         if not any(inner.type.startswith("Xla") for inner in body.get_operations()):  # Those run only when compiled.
             return _copy_graph(body, inputs, copies)
     if any(_holds(function.graph, _is_weight_write) for function in functions_of(op)):
-        raise ValueError("The model changes its own weights in a loop or a branch. Call its layers with training=False.")
+        raise ValueError(
+            "The model changes its own weights in a loop or a branch. Call its layers with training=False."
+        )
     if op.type == "Cast" and op.outputs[0].dtype.is_floating and tf.is_symbolic_tensor(inputs[0]):
         source = inputs[0].op
         while source.type == "Identity":

@@ -33,3 +33,22 @@ def input_structure(model: Any) -> Any:
 def mark_higher_as_better(metric: keras.Metric) -> None:
     """Tells callbacks such as `EarlyStopping` in which direction a metric improves."""
     metric._direction = "up"
+
+
+class TrainerHooks(keras.Model):
+    """The private parts of Keras's trainer that a model with its own steps needs."""
+
+    def track_loss(self, loss: Any, examples: Any) -> None:
+        self._loss_tracker.update_state(loss, examples)
+
+    @staticmethod
+    def is_validation(kwargs: dict[str, Any]) -> bool:
+        # `fit` passes this keyword to `evaluate` when it validates after an epoch.
+        return bool(kwargs.get("_use_cached_eval_dataset"))
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        # Keras builds from the mean of the replicas' first batches, which fails if they differ in length.
+        if iterator is not None and self.distribute_strategy.num_replicas_in_sync > 1:
+            *_, batches = next(iter(iterator))
+            iterator, data_batch = None, self.distribute_strategy.experimental_local_results(next(batches))[0]
+        super()._maybe_symbolic_build(iterator, data_batch)

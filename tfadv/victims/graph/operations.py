@@ -68,7 +68,7 @@ def is_traced_for_xla() -> bool:
 def as_separate_graph(function: Callable[[], Any]) -> Any:
     """Returns `function()`. On a CPU it stays a graph of its own, which is optimised without the loops around it.
 
-    Inlined into a loop, a model loses oneDNN's gradient of max pooling, which is several times as fast as the plain one.
+    Inlined into a loop, a model loses oneDNN's gradient of max pooling, which is several times faster.
     """
     if hardware.current() is not hardware.Device.CPU:
         return function()

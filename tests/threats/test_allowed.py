@@ -5,14 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfadv.core import randomness
-from tfadv.engine.constraints import BALLS
+from tfadv.threats import L2, Linf
+from tfadv.threats.allowed import AllowedSet
+
+BALLS = {"inf": Linf, "2": L2}
 
 ORDERS = {"inf": np.inf, "2": 2}
 
 
 def ball(norm, centre, radius, **kwargs):
     centre = tf.constant(centre, tf.float32)
-    return BALLS[norm](centre, tf.fill([len(centre)], float(radius)), tf.constant(0.0), tf.constant(255.0), **kwargs)
+    return AllowedSet(BALLS[norm](radius), centre, tf.fill([len(centre)], float(radius)), (0, 255), **kwargs)
 
 
 @given(
@@ -43,7 +46,7 @@ def test_rounding_keeps_an_l2_change_that_is_below_one_everywhere(rng):
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
 def test_the_steepest_direction_gains_the_dual_norm(norm, scale, rng):
     gradient = rng.normal(size=(2, 20))
-    direction = ball(norm, np.zeros((2, 20)), 1).steepest(tf.constant(scale * gradient, tf.float32))
+    direction = BALLS[norm](1).steepest(tf.constant(scale * gradient, tf.float32))
     expected = np.linalg.norm(gradient, 1 if norm == "inf" else 2, 1)
     np.testing.assert_allclose(np.sum(direction.numpy() * gradient, 1), expected, rtol=1e-5)
 
@@ -51,6 +54,6 @@ def test_the_steepest_direction_gains_the_dual_norm(norm, scale, rng):
 @pytest.mark.parametrize("norm", BALLS)
 def test_samples_fill_the_ball_evenly(norm):
     allowed = ball(norm, np.full((2000, 2), 100), 10)
-    change = allowed.sample(randomness.example_keys(allowed.centre, tf.range(2000, dtype=tf.int64))).numpy() - 100
+    change = allowed.sample(randomness.example_keys(allowed.clean, tf.range(2000, dtype=tf.int64))).numpy() - 100
     assert np.mean(np.linalg.norm(change, ORDERS[norm], 1) < 5) == pytest.approx(0.25, abs=0.03)
     np.testing.assert_allclose(change.mean(0), 0, atol=0.4)
