@@ -2,35 +2,72 @@
 
 import base64
 import io
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, override
 
 import numpy as np
 import scipy.signal
 import soundfile
 
-from tfadv.io.files import atomic_write
+from tfadv.io.files import atomic_write, printable_errors
 
 MAX_SECONDS = 3600
 SUFFIXES = {".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav"}
-FULL_SCALE = 2**15  # One step of 16-bit audio is the inverse of this.
+FULL_SCALE = 2**15  # A 16-bit sample is divided by this to lie in -1..1.
+
+_BLOCK_SAMPLES = 2**21
+_UNKNOWN_FRAMES = 2**63 - 1
+_UNKNOWN_BYTES = 0x7F000000  # A program that writes a WAV to a pipe puts a size of at least this in its header.
 
 
+class _Stream(soundfile.SoundFile):
+    """A file that is only read forwards. soundfile seeks after each read, which fails in a FLAC of unknown length."""
+
+    @override
+    def seekable(self) -> bool:
+        return False
+
+
+@printable_errors()
 def read_audio(path: str | os.PathLike[str], sample_rate: int = 16000) -> np.ndarray:
     """Returns a mono float32 waveform at `sample_rate`, in -1..1 and in 16-bit steps, so that it is saved exactly."""
+    waveform, before = bytearray(), np.empty(0)
     try:
-        with open(path, "rb") as stream, soundfile.SoundFile(stream) as file:
-            if not 0 < file.frames <= MAX_SECONDS * file.samplerate:
-                raise ValueError(f"{path} lasts {file.frames / file.samplerate:.0f} s; up to {MAX_SECONDS} s are read.")
-            samples = file.read(dtype="float64", always_2d=True).mean(1)
-            samples = scipy.signal.resample_poly(samples, sample_rate, file.samplerate)
+        with open(path, "rb") as stream, _Stream(stream) as file:
+            rate = file.samplerate
+            # Each block is resampled with a second of its neighbours, which gives the samples of the whole clip.
+            for block, after in itertools.pairwise(_mono_blocks(file, path)):
+                samples = scipy.signal.resample_poly(np.concatenate([before, block, after[:rate]]), sample_rate, rate)
+                samples = samples[sample_rate if before.size else 0 :][: -(-len(block) * sample_rate // rate)]
+                if not np.abs(samples).max() < 2:  # Resampling overshoots a little, and that is clipped.
+                    raise ValueError(f"{path} holds float samples far outside -1..1.")
+                waveform += (_pcm(samples) / np.float32(FULL_SCALE)).tobytes()
+                before = block[-rate:]
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} cannot be read as audio: {error.error_string}") from error
-    if not np.abs(samples).max() < 2:  # Resampling overshoots a little, and that is clipped.
-        raise ValueError(f"{path} holds float samples far outside -1..1.")
-    return _pcm(samples).astype(np.float32) / FULL_SCALE
+    return np.frombuffer(waveform, np.float32)
+
+
+def _mono_blocks(file: _Stream, path: object) -> Iterator[np.ndarray]:
+    """Yields whole seconds at a time, then the rest, and last an empty block."""
+    size = file.samplerate * max(1, _BLOCK_SAMPLES // (file.samplerate * file.channels))
+    declared, frames = 0 if file.frames == _UNKNOWN_FRAMES else file.frames, 0
+    while len(block := file.read(size, always_2d=True).mean(1)):
+        frames += len(block)
+        if max(frames, declared) > MAX_SECONDS * file.samplerate:
+            raise ValueError(f"{path} lasts more than {MAX_SECONDS} s, which is the limit. Split it.")
+        yield block
+    # libsndfile shortens a WAV or AIFF to fit its file, and says so only in its log. Some writers count 8 bytes twice.
+    sizes = re.findall(r"(RIFF|Riff size|FORM|data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
+    cut = any(int(real) + 8 * (chunk == "RIFF") < int(size) < _UNKNOWN_BYTES for chunk, size, real in sizes)
+    expected = 0.9 * declared if file.format == "MP3" else declared  # The length of an MP3 may be an estimate.
+    if cut or frames < max(expected, 1) or "ended unexpectedly" in file.extra_info:
+        raise ValueError(f"{path} is truncated or empty: it ends after {frames:,} samples. Copy or export it again.")
+    yield block
 
 
 def write_audio(path: str | os.PathLike[str], waveform: np.ndarray, sample_rate: int = 16000) -> None:

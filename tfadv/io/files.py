@@ -9,7 +9,20 @@ from typing import BinaryIO
 
 import filelock
 
+from tfadv.io.terminal import printable
+
 PARTIAL_SUFFIX = ".tfadv-partial"
+
+
+@contextlib.contextmanager
+def printable_errors() -> Iterator[None]:
+    """Keeps the control characters of file and class names out of a `ValueError` and its traceback."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).isprintable():
+            raise
+        raise ValueError(printable(error)).with_traceback(error.__traceback__) from None
 
 
 def walk(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
@@ -21,7 +34,7 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(parent)
         if any(here.samefile(outer) for outer in here.parents[: len(here.relative_to(folder).parts)]):
-            folders.clear()  # A link that leads in a circle.
+            folders.clear()  # This folder is a link to one that contains it.
             continue
         folders[:] = sorted(filter(is_visible, folders))
         yield here, [here / name for name in sorted(filter(is_visible, files))]
@@ -54,6 +67,6 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / ".tfadv-lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise ValueError(f"Another run is writing to {folder}.") from None
+        raise ValueError(f"Another run is writing to {printable(folder)}.") from None
     with lock:
         yield
