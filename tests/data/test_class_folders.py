@@ -1,4 +1,5 @@
 import collections
+import traceback
 
 import keras
 import numpy as np
@@ -44,6 +45,10 @@ def test_classes_are_numbered_as_keras_numbers_them(folders, put):
         (["0", "1"], None, 10, [0, 1]),
         (["3", "7"], None, 10, [3, 7]),
         (["3", "7"], None, 2, [0, 1]),
+        (["0", "1"], None, 12, [0, 1]),
+        (["03", "11"], None, 12, [3, 11]),
+        (["3", "11"], "ids", 12, [3, 11]),
+        (["3", "11"], sorted(map(str, range(12))), 12, [5, 3]),
         ([f"{i:02}" for i in range(12)], None, 12, range(12)),
         (list(map(str, range(12))), "ids", 12, range(12)),
         (list(map(str, range(12))), "order", 12, [0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 2, 3]),
@@ -63,6 +68,12 @@ def test_mapping(folders, names, classes, count, expected):
     ("names", "classes", "count", "message"),
     [
         (range(12), None, 12, 'classes="ids"'),
+        ([*range(5), *range(6, 12)], None, 12, "Keras sorts"),
+        (range(10), None, 12, "Keras sorts"),
+        (["3", "7"], None, 1000, "Keras sorts"),
+        (["10", "11"], None, 12, "Keras sorts"),
+        (range(12), list("abcdefghijkl"), 12, "Keras sorts"),
+        (["images", "ground_truth"], None, 2, "no labelled data"),
         (["3", "7"], None, None, 'classes="ids"'),
         (["3", "17"], None, 10, "model has 10"),
         (["3", "17"], "ids", 10, "17 is outside 0..9"),
@@ -141,3 +152,13 @@ def test_wrong_arguments_and_limits(folders, monkeypatch):
     monkeypatch.setattr(sources, "MAX_EXAMPLES", 2)
     with pytest.raises(ValueError, match="limit"):
         read(root)
+
+
+def test_names_cannot_send_codes_to_a_terminal(put, tmp_path):
+    put("a\x1b[2J/1.png", "not an image"), put("b/\x1b]0;x\x07.txt", "")
+    dataset = read(tmp_path)
+    assert "a?[2J = 0" in dataset.notes[0] and "".join(dataset.notes).isprintable()
+    for fail in (lambda: list(dataset), lambda: dataset.for_model(None, 3), lambda: read(tmp_path, classes=["b"])):
+        with pytest.raises(ValueError, match=r"a\?\[2J") as error:
+            fail()
+        assert "\x1b" not in "".join(traceback.format_exception(error.value))

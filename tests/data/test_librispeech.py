@@ -33,5 +33,10 @@ def test_faults_name_the_line(put, tmp_path, line, message):
         read(tmp_path)
 
 
+def test_a_clip_without_speech_has_an_empty_transcript(put):
+    dataset = read(put("1/2/1-2.trans.txt", "1-2-0 \n1-2-1 A\n"))
+    assert {name: text for name, _, text in dataset} == {"1-2-0.flac": "", "1-2-1.flac": "A"}
+
+
 def test_librispeech(data):
     assert len(read(data / "librispeech")) == 83

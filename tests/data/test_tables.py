@@ -31,6 +31,10 @@ def labels(dataset):
         "a.png,3.000000000000000000e+00\nb\xa0c.png,0.000000\n",
         "ImageId,TargetClass,TrueLabel\na,9,3\nb c,9,0\n",
         "file,label\nC:\\Users\\me\\images\\a.png,3\nC:\\Users\\me\\images\\b c.png,0\n",
+        "file,label\nIMAGES/A.png,3\nImages/b c.png,0\n",
+        "file,label\n/home/me/Set/Images/a.png,3\n/home/me/Set/Images/b c.png,0\n",
+        "Pets, checked\n\nimage_id\tlabel\tnote\na\t3\tx, y\nb c\t0\t\n",
+        "My pets\n\na.png;3\nb c.png;0\n",
         "file,label\n{root}/images/a.png,3\n{root}/images/b c.png,0\n",
     ],
 )
@@ -61,11 +65,20 @@ def test_tables_as_people_save_them(put, tmp_path, text):
         ("file,label\n", "needs a column"),
         ("file,label\na.png,café\n".encode("cp1252"), "line 2: .* UTF-8"),
         ("file,label\n1.wav,yes\n", "kind="),
+        ("file,text\n1.wav,\n2.wav,\n", "line 2 has no label"),
+        ("file,text\n1.wav,a b\n2.wav\n", "line 3 has no label"),
+        ("file,label\n1.wav,1\n2.wav,\n", "line 3 has no label"),
     ],
 )
 def test_faults_name_the_line(put, text, message):
     with pytest.raises(ValueError, match=message):
         read(put("set/labels.csv", text)).for_model(None, 10)
+
+
+@pytest.mark.parametrize("header", ["", "audio,text\n", "file,label\n"])
+@pytest.mark.parametrize("empty", ["", '""', " "])
+def test_a_clip_without_speech_has_an_empty_transcript(put, header, empty):
+    assert labels(read(put("set/labels.csv", f"{header}1.wav,{empty}\n2.wav,a b\n"))) == {"1.wav": "", "2.wav": "a b"}
 
 
 def test_names(put):

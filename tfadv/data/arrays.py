@@ -4,14 +4,15 @@ import dataclasses
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfadv.data.classes import Classes, check_count
-from tfadv.data.dataset import Dataset, Entry, Example
+from tfadv.data.dataset import Dataset, Entry
 from tfadv.data.sources import MAX_EXAMPLES, listed
 
-MAX_BYTES = 8 * 2**30
+MAX_BYTES = 4 * 2**30
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -26,14 +27,14 @@ class ArrayData(Dataset):
     def value_range(self) -> None:
         return None
 
-    def load(self, entry: Entry) -> Example:
+    def _decode(self, entry: Entry) -> tuple[np.ndarray, Any]:
         label = self.y[entry.label]
         if self.y.dtype.kind in "SU":
             label = label.decode() if isinstance(label, bytes) else str(label)
-        return Example(entry.name, self.x[entry.label].reshape(self._shape()), label)
+        return self.x[entry.label].reshape(self._shape()), label
 
     def _shape(self) -> tuple[int, ...]:
-        """The stored shape, give or take a last axis of 1."""
+        """The stored shape, with a last axis of 1 added or dropped if the model needs that."""
         stored, wanted = self.x.shape[1:], self.input_shape
         for shape in (stored, (*stored, 1), stored[:-1] if stored[-1:] == (1,) else stored):
             if wanted is None or (

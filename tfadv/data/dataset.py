@@ -1,20 +1,22 @@
 """What every data set has in common: a list of entries that are decoded one at a time."""
 
 import dataclasses
+import functools
 import hashlib
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
-from tfadv.data.classes import Classes, ClassMap, Numbering, UndecidedError
+from tfadv.data.classes import AmbiguousClassesError, Classes, ClassMap, Numbering
 from tfadv.data.sources import MAX_EXAMPLES
 from tfadv.io import audio, images
+from tfadv.io.files import printable_errors
+from tfadv.io.terminal import printable
 
-Shape = Sequence[int | None]
+type Shape = Sequence[int | None]
 
 
 class Example(NamedTuple):
@@ -82,10 +84,12 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<{self.kind} data set of {len(self)} examples>"
 
+    @printable_errors()
     def load(self, entry: Entry) -> Example:
         """Raises `ValueError`, with the file's name, if it cannot be read."""
-        raise NotImplementedError
+        return Example(entry.name, *self._decode(entry))
 
+    @printable_errors()
     def for_model(self, input_shape: Shape | None, classes: int | None) -> Self:
         """Returns the data set as a model takes it, and checks that the classes fit.
 
@@ -107,31 +111,38 @@ class Dataset:
         return (-1, 1) if self.sample_rate else (0, 255)
 
     @property
+    @printable_errors()
     def class_names(self) -> list[str] | None:
         """By the model's class index. `None` if the data has no names, or if only `for_model` can settle them."""
         if self.numbering is None:
             return None if self.classes is None or isinstance(self.classes, str) else self.classes[: self.class_count]
         try:
-            return self._class_map().names
-        except UndecidedError:
+            return self._class_map.names
+        except AmbiguousClassesError:
             return None
 
     @property
+    @printable_errors()
     def notes(self) -> list[str]:
         """The choices that were made in reading, to be shown to the user."""
         try:
-            mapping = [self._class_map().note] if self.numbering else []
-        except UndecidedError as error:
+            mapping = [self._class_map.note] if self.numbering else []
+        except AmbiguousClassesError as error:
             mapping = [str(error)]
-        return [*mapping, *self.remarks, *self._conversions()]
+        return [printable(note) for note in (*mapping, *self.remarks, *self._conversions())]
 
+    def _decode(self, entry: Entry) -> tuple[np.ndarray, Any]:
+        """Returns the input and the label, which is a class index if the files name classes."""
+        return self._read_input(entry.path), self._class_map.indices[entry.label] if self.numbering else entry.label
+
+    @functools.cached_property
     def _class_map(self) -> ClassMap:
         assert self.numbering is not None
         return self.numbering.resolve(self.classes, self.class_count)
 
     def _check(self) -> None:
         if self.numbering:
-            self._class_map()
+            self.numbering.resolve(self.classes, self.class_count)
         shape = self.input_shape
         if shape is None:
             return
@@ -171,7 +182,7 @@ class Dataset:
 
     def _read_input(self, path: Path) -> np.ndarray:
         if not self.sample_rate:
-            return self._fit(read_picture(path).pixels)
+            return self._fit(read_named(images.read_image, path).pixels)
         try:
             waveform = audio.read_audio(path, self.sample_rate)
         except OSError as error:
@@ -190,10 +201,10 @@ class Dataset:
         return fitted if len(self.input_shape or ()) == 2 else np.atleast_3d(fitted)
 
 
-def read_picture(path: Path) -> images.Picture:
-    """As `images.read_image`, with the file's name in the error."""
+def read_named[T](read: Callable[[Path], T], path: Path) -> T:
+    """Calls a reader of `tfadv.io.images`, and puts the file's name in its error."""
     try:
-        return images.read_image(path)
+        return read(path)
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}.") from error
 
@@ -201,13 +212,12 @@ def read_picture(path: Path) -> images.Picture:
 def label_orientation(picture: images.Picture, size: Shape | None, path: Path, labels: object) -> int:
     """Returns the EXIF orientation that labels made for an image of `size` still need; 1 if they are upright."""
     upright = picture.pixels.shape[:2]
+    if picture.orientation > 1 and (size is None or picture.orientation < 5 or upright[0] == upright[1]):
+        raise ValueError(
+            f"{path} has an EXIF rotation, and {labels} does not show whether the labels were made before or after "
+            "it. Save the image without the EXIF tag, turned as it was when it was labelled."
+        )
     if size is None or tuple(size) == upright:
-        if picture.orientation > 1 and (size is None or picture.orientation < 5 or size[0] == size[1]):
-            warnings.warn(
-                "Some images have an EXIF rotation, and their size does not show whether their labels have it too. "
-                "The labels are taken to fit each image as a viewer shows it.",
-                stacklevel=1,
-            )
         return 1
     if picture.orientation >= 5 and tuple(size) == upright[::-1]:
         return picture.orientation

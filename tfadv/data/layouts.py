@@ -10,15 +10,17 @@ from tfadv.data.arrays import read_npz
 from tfadv.data.classes import Classes, read_classes
 from tfadv.data.classification import read_class_folders
 from tfadv.data.dataset import Dataset
-from tfadv.data.segmentation import MASK_FOLDERS, read_mask_folders
+from tfadv.data.segmentation import MASK_FOLDERS, read_mask_folders, read_voc_list
 from tfadv.data.speech import TRANSCRIPTS, read_librispeech
-from tfadv.io.files import walk
+from tfadv.io.files import printable_errors
+from tfadv.io.results import MEDIA, input_files, is_output_folder
 
 KINDS = ("classification", "segmentation", "pose", "detection", "speech")
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
+@printable_errors()
 def read(
     path: PathLike,
     kind: str | None = None,
@@ -77,6 +79,8 @@ def _read_file(source: Path, folder: Path | None, kind: str | None, classes: Cla
     if source.name.lower().endswith(TRANSCRIPTS):
         root = folder or source.parent
         return read_librispeech(root, sources.all_files(root), [source], sample_rate)
+    if suffix == ".txt" and source.parent.match("ImageSets/Segmentation"):
+        return read_voc_list(source, folder, classes)
     if suffix in tables.SUFFIXES:
         return tables.read_table(source, folder, kind, classes, sample_rate)
     if suffix == ".json":
@@ -87,21 +91,27 @@ def _read_file(source: Path, folder: Path | None, kind: str | None, classes: Cla
 
 
 def _read_folder(root: Path, kind: str | None, classes: Classes, sample_rate: int) -> Dataset:
-    inner = {folder.name.lower(): folder for folder in sources.subfolders(root)}
-    files = sources.children(root, lambda item: item.is_file() and sources.suffix(item.name) not in sources.MEDIA)
-    if "annotations" in inner:
-        files += sources.children(inner["annotations"], lambda item: sources.suffix(item.name) == ".json")
-    found: dict[Path, tuple[tuple[str, ...], Callable[[], Dataset]]] = {}  # The kinds that each holds, usual one first.
-    for file in files:
+    """Reads the one set of labels in the folder that fits `kind`, or else its transcripts or class folders."""
+    folders = sources.subfolders(root)
+    originals = [folder for folder in folders if not is_output_folder(folder)]
+    files = sources.children(root, lambda item: item.is_file() and sources.suffix(item.name) not in MEDIA)
+    for folder in (folder for folder in originals if folder.name.lower() == "annotations"):
+        files += sources.children(folder, lambda item: sources.suffix(item.name) == ".json")
+    splits = sorted(root.glob("ImageSets/Segmentation/[!.]*.txt"))
+    # Each set of labels has the kinds that it can be read as, with the usual one first, and its reader.
+    found: dict[Path, tuple[tuple[str, ...], Callable[[], Dataset]]] = {}
+    for file in files + splits:
         reader = functools.partial(_read_file, file, None, kind, classes, sample_rate)
-        if sources.suffix(file) in (".csv", ".tsv") and tables.is_table(file, must_name_labels=len(inner) > 1):
+        if file in splits:
+            found[file] = ("segmentation",), reader
+        elif sources.suffix(file) in (".csv", ".tsv") and tables.is_table(file, must_name_labels=len(originals) > 1):
             found[file] = ("classification", "speech", "segmentation"), reader
         elif sources.suffix(file) == ".json" and (holds := coco.kind_of(file)):
             found[file] = (holds, "detection"), reader
-    for images in (inner[name] for name in sources.IMAGE_FOLDERS if name in inner):
-        for masks in (inner[name] for name in MASK_FOLDERS if name in inner):
-            if any(sources.suffix(file) in sources.MEDIA for _, held in walk(masks) for file in held):
-                found[masks] = ("segmentation",), functools.partial(read_mask_folders, root, images, masks, classes)
+    images = next((folder for folder in originals + folders if folder.name.lower() in sources.IMAGE_FOLDERS), None)
+    for masks in (folder for folder in originals if folder.name.lower() in MASK_FOLDERS):
+        if images and not splits and any(sources.suffix(file) in MEDIA for file in input_files(masks)):
+            found[masks] = ("segmentation",), functools.partial(read_mask_folders, root, images, masks, classes)
     if not found:
         files = sources.all_files(root)
         if transcripts := [file for file in files if file.name.lower().endswith(TRANSCRIPTS)]:
@@ -110,6 +120,6 @@ def _read_folder(root: Path, kind: str | None, classes: Classes, sample_rate: in
     fitting = [source for source, (kinds, _) in found.items() if kinds[0] == kind]
     fitting = fitting or [source for source, (kinds, _) in found.items() if kind in kinds] or list(found)
     if len(fitting) > 1:
-        names = sources.listed(source.relative_to(root).as_posix() for source in fitting)
+        names = sources.listed(sources.relative_name(source, root) for source in fitting)
         raise ValueError(f"{root} holds several sets of labels: {names}. Pass one of them as labels=.")
     return found[fitting[0]][1]()

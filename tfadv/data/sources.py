@@ -1,23 +1,21 @@
 """Finding the files of a data set, and reading the text that lists them."""
 
 import collections
-import functools
+import itertools
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from tfadv.io import audio, images
-from tfadv.io.files import is_visible, walk
+from tfadv.io.files import is_visible
+from tfadv.io.results import MEDIA, SETTINGS_FILE, input_files, is_result
 
 MAX_EXAMPLES = 2_000_000
-MAX_TEXT_BYTES = 2**30
+MAX_TEXT_BYTES = 2**28  # Parsed JSON or CSV takes up to about 15 times the size of its file.
 
-MEDIA = images.SUFFIXES | audio.SUFFIXES
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
-
-_PROBES = 25  # How many of the listed files are looked for, to find the folder that holds them all.
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
@@ -28,8 +26,12 @@ def listed(items: Iterable[object], most: int = 6) -> str:
 
 def passed_over(why: str, paths: Collection[Path], root: Path) -> list[str]:
     """A note on the files that are not used, if there are any."""
-    names = (Path(os.path.relpath(path, root)).as_posix() for path in sorted(paths))
+    names = sorted(relative_name(path, root) for path in paths)
     return [f"Passed over, {why}: {listed(names, 3)}."] if paths else []
+
+
+def relative_name(path: Path, root: Path) -> str:
+    return os.path.relpath(path, root).replace(os.sep, "/")
 
 
 def suffix(name: str | Path) -> str:
@@ -61,106 +63,89 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def all_files(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    for _, files in walk(folder):
-        found += files
-        if len(found) > MAX_EXAMPLES:
-            raise ValueError(f"{folder} holds more than {MAX_EXAMPLES:,} files, which is the limit.")
+    """The files under the folder, without tfadv's own output."""
+    found = list(itertools.islice(input_files(folder), MAX_EXAMPLES + 1))
+    if len(found) > MAX_EXAMPLES:
+        raise ValueError(f"{folder} holds more than {MAX_EXAMPLES:,} files, which is the limit.")
     return found
 
 
 def locate(
-    rows: Sequence[tuple[str, str]], source: Path, folder: Path | None
+    rows: Sequence[tuple[str, str]], source: Path, folder: Path | None, usual: Collection[str] = IMAGE_FOLDERS
 ) -> tuple[list[tuple[Path, str]], list[str]]:
-    """Finds the files that `source` lists. One rule must fit them all, so a missing file is never mistaken for another.
+    """Finds the files that `source` lists. The first one decides where all start, so none is mistaken for another.
 
     Args:
-        rows: each file as it is written, and where, for messages.
+        rows: each file as it is written, and its place in `source` for messages.
         folder: the only place to look, if the caller named one.
+        usual: the names of the subfolders to prefer, if several have the first file.
 
     Returns:
         The path and the example's name for each row, and notes.
     """
-    root = folder or source.parent
-    if folder is None and root.name.lower() == "annotations":
-        root = root.parent
-    written = [name.replace("\\", "/") for name, _ in rows]
-    find = _Finder()
-    base, dropped = _choose_base(written[:: 1 + len(written) // _PROBES], source, root, folder is not None, find)
+    if not rows:
+        raise ValueError(f"{source} holds no examples.")
+    root = folder or (source.parent.parent if source.parent.name.lower() == "annotations" else source.parent)
+    names, index = [posixpath.normpath(name.replace("\\", "/")) for name, _ in rows], _FileIndex()
+
+    def find(base: Path, dropped: int = 0, name: str = names[0]) -> Path | None:
+        path = Path(os.path.normpath(os.path.join(base, name.split("/", dropped)[-1])))
+        return index.find(path) if folder is None or path.is_relative_to(folder) else None
+
+    # Leading folders are dropped one by one, as a name may repeat the root's own, or come from another machine.
+    starts = [(root, dropped) for dropped in range(names[0].count("/") + 1)]
+    base, dropped = next((start for start in [*starts, (folder or source.parent, 0)] if find(*start)), starts[0])
+    if (first := find(base, dropped)) is None or is_result(first):
+        inner = [inner for inner in subfolders(root) if os.access(inner, os.R_OK)]
+        inner += [deep for outer in inner if outer.name.lower() in IMAGE_FOLDERS for deep in subfolders(outer)]
+        wants_results = first is None and (root / SETTINGS_FILE).exists()
+        holders = [
+            one for one in inner if (path := find(one)) and path != first and (wants_results or not is_result(path))
+        ]
+        preferred = {*usual, *re.split(r"[\W_]+", source.stem.lower())}  # val.csv goes with val/.
+        holders = [one for one in holders if one.name.lower() in preferred] or holders
+        if len(holders) > 1:
+            raise ValueError(
+                f"The files of {source} could be in any of {listed(holders)}. Pass one, and it as labels=."
+            )
+        if holders:
+            base, dropped = holders[0], 0
     paths = []
-    for name, (_, where) in zip(written, rows, strict=True):
-        if (path := find(wanted := _join(base, name, dropped))) is None:
+    for name, (_, where) in zip(names, rows, strict=True):
+        if (path := find(base, dropped, name)) is None:
             hint = "" if folder else " If the files are elsewhere, pass their folder, and this file as labels=."
-            raise ValueError(f"{where}: {wanted} does not exist.{hint}")
+            raise ValueError(f"{where}: {name} does not exist in {base}.{hint}")
         paths.append(path)
     parents = {path.parent for path in paths}
     if not all(parent.is_relative_to(root) for parent in parents):
         root = Path(os.path.commonpath(list(parents)))
-    kinds = {suffix(path) for path in paths}
-    unlisted = {path for parent in parents for path in find.files(parent) if suffix(path) in kinds} - set(paths)
-    notes = passed_over(f"as {source.name} does not list them", unlisted, root)
-    return [(path, path.relative_to(root).as_posix()) for path in paths], notes
+    kinds, used = {suffix(path) for path in paths}, set(paths)
+    beside = (path for parent in parents for path in children(parent, lambda item: suffix(item.name) in kinds))
+    notes = passed_over(f"as {source.name} does not list them", [path for path in beside if path not in used], root)
+    return [(path, relative_name(path, root)) for path in paths], notes
 
 
-def _join(base: Path, name: str, dropped: int) -> Path:
-    return Path(os.path.normpath(base / name.split("/", dropped)[-1]))
+class _FileIndex(dict[Path, dict[str, list[str]]]):
+    """For each folder, its media by folded name with and without the extension, and its subfolders by "name/"."""
 
-
-def _choose_base(probes: list[str], source: Path, root: Path, named: bool, find: "_Finder") -> tuple[Path, int]:
-    """Returns the folder that the names start from, and how many of their leading parts to drop."""
-
-    def hits(rule: tuple[Path, int]) -> int:
-        found = (find(_join(rule[0], name, rule[1])) for name in probes)
-        return sum(path is not None and (not named or path.is_relative_to(root)) for path in found)
-
-    # Names may repeat the folder's own name, or be absolute paths from another machine.
-    depth = max((name.count("/") for name in probes), default=0)
-    rules = [(root, dropped) for dropped in range(depth + 1)] + ([] if named else [(source.parent, 0)])
-    best = max(rules, key=hits)
-    if hits(best) < len(probes) and not any(name.startswith("/") for name in probes):
-        inner = [folder for folder in subfolders(root) if os.access(folder, os.R_OK)]
-        inner += [deep for folder in inner if folder.name.lower() in IMAGE_FOLDERS for deep in subfolders(folder)]
-        counts = {folder: hits((folder, 0)) for folder in inner}
-        if (most := max(counts.values(), default=0)) > hits(best):
-            tied = [folder for folder in inner if counts[folder] == most]
-            words = {*IMAGE_FOLDERS, *re.split(r"[\W_]+", source.stem.lower())}
-            likely = [folder for folder in tied if folder.name.lower() in words] or tied
-            if len(likely) > 1:
-                raise ValueError(
-                    f"The files of {source} could be those in any of {listed(likely)}. "
-                    "Pass the right folder, and this file as labels=."
-                )
-            return likely[0], 0
-    if named and not hits(best):  # Absolute names must not lead out of the folder that was asked for.
-        return root, depth
-    return best
-
-
-class _Finder:
-    """Matches names as Windows and macOS do, and names that lack their extension."""
-
-    def __init__(self) -> None:
-        self.files = functools.cache(self._files)
-        self._by_key = functools.cache(self._index)
-
-    def __call__(self, path: Path) -> Path | None:
-        if os.path.isfile(path):
-            return path
-        matches = self._by_key(path.parent).get(self._key(path.name), [])
-        if len(matches) > 1:
-            raise ValueError(f"{path} could be any of {listed(match.name for match in matches)}. Give the whole name.")
-        return matches[0] if matches else None
-
-    def _files(self, folder: Path) -> list[Path]:
-        return children(folder, os.DirEntry.is_file) if os.path.isdir(folder) else []
-
-    def _index(self, folder: Path) -> dict[str, list[Path]]:
-        index = collections.defaultdict(list)
-        for path in self.files(folder):
-            if suffix(path) in MEDIA:
-                index[self._key(path.name)].append(path)
-                index[self._key(path.stem)].append(path)
+    def __missing__(self, folder: Path) -> dict[str, list[str]]:
+        index = self[folder] = collections.defaultdict(list)
+        spellings = [str(folder)] if os.path.isdir(folder) else self[folder.parent].get(_fold(folder.name) + "/", [])
+        for item in (item for real in spellings if os.access(real, os.R_OK) for item in os.scandir(real)):
+            name = _fold(item.name)
+            for key in [name + "/"] if item.is_dir() else [name, os.path.splitext(name)[0]] * (suffix(name) in MEDIA):
+                index[key].append(item.path)
         return index
 
-    def _key(self, name: str) -> str:
-        return unicodedata.normalize("NFKC", name).casefold()
+    def find(self, path: Path) -> Path | None:
+        """Accepts another letter case in any part of the path, and a name without its extension."""
+        if os.path.isfile(path):
+            return path
+        matches = [Path(match) for match in self[path.parent].get(_fold(path.name), [])]
+        if len(matches) > 1 and len(matches := list(itertools.filterfalse(is_result, matches)) or matches) > 1:
+            raise ValueError(f"{path} could be any of {listed(sorted(matches))}. Give the exact name.")
+        return matches[0] if matches else None
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -13,74 +12,62 @@ from tfadv.data import sources
 from tfadv.data.classes import Classes, Numbering, as_index, plain_name
 from tfadv.data.classification import ClassificationData
 from tfadv.data.dataset import Dataset, Entry, shuffled
-from tfadv.data.segmentation import SegmentationData
+from tfadv.data.segmentation import MASK_FOLDERS, SegmentationData
 from tfadv.data.speech import SpeechData
 from tfadv.io import audio, images
+from tfadv.io.results import MEDIA
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 
-# Column names without case, spaces and punctuation. The first that a table has is used.
-_FILES: tuple[str, ...] = (
-    "file",
-    "filename",
-    "filepath",
-    "path",
-    "image",
-    "imagepath",
-    "imagefile",
-    "imagename",
-    "img",
-)
-_FILES += ("audio", "audiopath", "audiofilepath", "wav", "wavfilename", "fname", "imageid", "id", "name")
-_TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
-_LABELS: tuple[str, ...] = ("label", "labels", "truelabel", "groundtruth", "labelid", "classid", "classindex")
-_LABELS += ("class", "classname", "category", "mask", "maskpath", "target", "y")
-_HEAD = 50  # The rows in which the table must start.
-_BYTES_OF_HEAD = 2**16
-
-Row = tuple[int, list[str]]
+# Column titles without case, spaces and punctuation. The first that a table has is used.
+_FILES = ["file", "filename", "filepath", "path", "image", "imagepath", "imagefile", "imagename", "img"]
+_FILES += ["audio", "audiopath", "audiofilepath", "wav", "wavfilename", "fname", "imageid", "id", "name"]
+_TRANSCRIPTS = ["transcript", "transcription", "text", "sentence"]
+_LABELS = ["label", "labels", "truelabel", "groundtruth", "labelid", "classid", "classindex"]
+_LABELS += ["class", "classname", "category", "mask", "maskpath", "target", "y"]
+_HEAD = 2**16  # The table must start within this many characters.
 
 
 class _Layout(NamedTuple):
-    delimiter: str
-    header: list[str] | None
-    start: int  # The line of the first example.
-    sample: list[str]  # The cells of an example.
-    file: int  # The column of files.
+    """How a table starts. A table without a header has an empty one, on line 0."""
+
+    separator: str
+    header_line: int
+    header: list[str]
+    first: list[str]  # The cells of the first row that names a file.
 
 
 def is_table(path: Path, must_name_labels: bool) -> bool:
     """Whether a file that was merely found in the folder lists examples."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        layout = _find_layout(file.read(_BYTES_OF_HEAD).replace("\0", ""))
-    if layout is None:
-        return False
-    names = set(map(_plain, layout.header or _LABELS))
-    return not must_name_labels or not names.isdisjoint(_LABELS + _TRANSCRIPTS)
+        layout = _layout(file.read(_HEAD).replace("\0", ""), path)
+    return layout is not None and not (
+        must_name_labels and layout.header and not _has(layout.header, _LABELS + _TRANSCRIPTS)
+    )
 
 
 def read_table(source: Path, folder: Path | None, kind: str | None, classes: Classes, sample_rate: int) -> Dataset:
     """`folder` is the only place to look for the files, if the caller named one."""
     text = sources.read_text(source)
-    if (layout := _find_layout(text)) is None:
+    if (layout := _layout(text[:_HEAD], source)) is None:
         raise ValueError(f"{source} needs a column of image or audio files and one of labels, such as 'file,label'.")
-    column = _label_column(layout, source, kind)
-    title = layout.header[column] if layout.header else ""
-    rows = list(_examples(text, layout, column, source))
+    file_column, label_column = _columns(layout, source, kind)
+    title = layout.header[label_column] if layout.header else ""
+    rows = list(_examples(text, layout, file_column, label_column, source))
     files, notes = sources.locate([(file, where) for where, file, _ in rows], source, folder)
     notes.insert(0, f"Labels come from {source.name}" + (f", column {title!r}." if title else "."))
     sounds = {sources.suffix(path) in audio.SUFFIXES for path, _ in files}
     if len(sounds) > 1:
         raise ValueError(f"{source} lists both images and audio. Split it.")
     labels: list = [label for _, _, label in rows]
-    data: type[Dataset]
-    if not any(sounds) and all(sources.suffix(label) in images.SUFFIXES for label in labels):
-        data = SegmentationData
-        labels = [path for path, _ in sources.locate([(mask, where) for where, _, mask in rows], source, None)[0]]
-    elif any(sounds) and _is_speech(labels, title, source, kind):
+    data: type[Dataset] = ClassificationData
+    if any(sounds) and any(labels) and _is_speech(labels, title, source, kind):
         data, labels = SpeechData, [" ".join(label.split()) for label in labels]
-    else:
-        data = ClassificationData
+    elif "" in labels:  # Only a transcript may be empty, which stands for a clip without speech.
+        raise ValueError(f"{rows[labels.index('')][0]} has no label.")
+    elif not any(sounds) and all(sources.suffix(label) in images.SUFFIXES for label in labels):
+        masks = sources.locate([(mask, where) for where, _, mask in rows], source, None, MASK_FOLDERS)[0]
+        data, labels = SegmentationData, [path for path, _ in masks]
 
     entries: dict[Path, Entry] = {}
     used: dict[str, str] = {}
@@ -116,7 +103,7 @@ def _is_speech(labels: list[str], title: str, source: Path, kind: str | None) ->
         return kind == "speech"
     if _plain(title) in _TRANSCRIPTS or any(" " in label for label in labels):
         return True
-    if all(as_index(label) is not None for label in labels):
+    if all(as_index(label) is not None for label in labels if label):
         return False
     raise ValueError(f'The labels in {source} may be words or classes. Pass kind="speech" or kind="classification".')
 
@@ -125,99 +112,94 @@ def _plain(title: str) -> str:
     return re.sub(r"[\W_]", "", title.lower())
 
 
-def _rows(text: str, delimiter: str, source: Path | None = None) -> Iterator[Row]:
-    """Yields the rows that hold anything. Bad quoting is an error only if there is a `source` to name."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if source:
-            raise ValueError(f"{source}, line {line}: {error}. Is a quotation mark left open?") from error
+def _has(cells: list[str], titles: list[str]) -> bool:
+    return any(_plain(cell) in titles for cell in cells)
 
 
 def _media_columns(cells: list[str]) -> list[int]:
-    return [i for i, cell in enumerate(cells) if sources.suffix(cell) in sources.MEDIA]
+    return [i for i, cell in enumerate(cells) if sources.suffix(cell) in MEDIA]
 
 
-def _find_layout(text: str) -> _Layout | None:
-    layouts = [found for delimiter in ",;\t| " if (found := _split_by(text[:_BYTES_OF_HEAD], delimiter))]
-
-    def doubt(layout: _Layout) -> tuple[bool, bool, int, int]:
-        """A wrong delimiter finds no known title, or leaves other cells stuck to the file's name."""
-        cell = "".join(layout.sample[layout.file : layout.file + 1])
-        known = layout.header is not None and _plain(layout.header[layout.file]) in _FILES
-        return layout.delimiter == " ", not known, layout.start, len(cell)
-
-    return min(layouts, key=doubt, default=None)
-
-
-def _split_by(text: str, delimiter: str) -> _Layout | None:
-    rows = list(itertools.islice(_rows(text, delimiter), _HEAD))
-    wide = [(line, cells) for line, cells in rows if sum(map(bool, cells)) > 1]
-    first = next((row for row in wide if _media_columns(row[1])), None)
-    above = [row for row in wide if first is None or row[0] < first[0]]
-    titled = [row for row in above if not set(map(_plain, row[1])).isdisjoint(_FILES)]
-    if first is None:  # The files lack their extension, so only a title can show their column.
-        titled = [row for row in titled if not set(map(_plain, row[1])).isdisjoint(_LABELS + _TRANSCRIPTS)][:1]
-    line, header = (titled or [row for row in above if first and len(row[1]) >= len(first[1])] or [(0, [])])[-1]
-    start = next((row for row in rows if row[0] > line and (titled or _media_columns(row[1]))), None)
-    if start is None or not (first or titled):
-        return None
-    names = list(map(_plain, header))
-    media = _media_columns(first[1]) if first else []
-    known = [names.index(name) for name in _FILES if name in names]
-    file = ([column for column in known if column in media] or media or known)[0]
-    if header and file >= len(header):
-        return None
-    return _Layout(delimiter, header or None, start[0], (first or start)[1], file)
+def _rows(text: str, separator: str, source: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the cells of each row that is not empty."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{source}, line {line}: {error}. Is a quotation mark left open?") from error
 
 
-def _label_column(layout: _Layout, source: Path, kind: str | None) -> int:
-    names = list(map(_plain, layout.header or ()))
-    if not {"xmin", "bbox"}.isdisjoint(names):
+def _separator(head: str) -> str:
+    """The mark next to the first file name or, if names have no extension, next to the title of their column."""
+    for ending in ("|".join(map(re.escape, MEDIA)), "|".join(_FILES)):
+        for pattern in (rf'(?:{ending})[" ]*([,;\t|])', rf'([,;\t|])[^,;\t|\r\n]*(?:{ending})[" ]*(?:[\r\n]|$)'):
+            if match := re.search(pattern, head, re.IGNORECASE):
+                return match[1]
+    return " "
+
+
+def _layout(head: str, source: Path) -> _Layout | None:
+    """The header is the row that titles files and labels, or else the last full row above the first file name."""
+    separator = _separator(head)
+    rows = [(line, cells) for line, cells in _rows(head, separator, source) if len(cells) > 1]
+    end, first = next((row for row in rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
+    above = [(line, cells) for line, cells in rows if line < end and not _media_columns(cells)]
+    titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _LABELS + _TRANSCRIPTS)]
+    full = [row for row in above if first and _filled(row[1]) >= _filled(first) and not row[1][0].startswith("#")]
+    line, header = titled[0] if titled else full[-1] if full else (0, [])
+    first = first or next((cells for later, cells in rows if titled and later > line), [])
+    return _Layout(separator, line, header, first) if first else None
+
+
+def _filled(cells: list[str]) -> int:
+    """The number of cells, without the empty ones at the end."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
+
+
+def _columns(layout: _Layout, source: Path, kind: str | None) -> tuple[int, int]:
+    """Returns the column of the files and that of the labels."""
+    titles, media = list(map(_plain, layout.header)), _media_columns(layout.first)
+    if not {"xmin", "bbox"}.isdisjoint(titles):
         raise ValueError(f"{source} holds boxes, which are read only from COCO JSON.")
-    cells = layout.sample
-    spoken = kind == "speech" or (kind is None and any(sources.suffix(cell) in audio.SUFFIXES for cell in cells))
-    masks = ("mask", "maskpath") if kind == "segmentation" else ()
-    for name in masks + (_TRANSCRIPTS if spoken else ()) + _LABELS:
-        if names.count(name) > 1:
-            raise ValueError(f"{source} has several columns named {name!r}. Keep one.")
-        if name in names and names.index(name) != layout.file:
-            return names.index(name)
-    others = [i for i, cell in enumerate(layout.header or cells) if cell and i != layout.file]
+    known = [titles.index(title) for title in _FILES if title in titles]
+    file = ([column for column in known if column in media] or media or known)[0]
+    spoken = kind == "speech" or (kind is None and any(sources.suffix(cell) in audio.SUFFIXES for cell in layout.first))
+    for title in ["mask", "maskpath"] * (kind == "segmentation") + _TRANSCRIPTS * spoken + _LABELS:
+        if titles.count(title) > 1:
+            raise ValueError(f"{source} has several columns named {title!r}. Keep one.")
+        if title in titles and titles.index(title) != file:
+            return file, titles.index(title)
+    others = [i for i, cell in enumerate(layout.header or layout.first) if cell and i != file]
     if len(others) != 1:
         raise ValueError(
-            f"{source} does not say which column holds the labels ({sources.listed(layout.header or cells)}). "
+            f"{source} does not say which column holds the labels ({sources.listed(layout.header or layout.first)}). "
             "Name it 'label' or 'transcript' in a header row."
         )
-    return others[0]
+    return file, others[0]
 
 
-def _examples(text: str, layout: _Layout, column: int, source: Path) -> Iterator[tuple[str, str, str]]:
+def _examples(text: str, layout: _Layout, file: int, label: int, source: Path) -> Iterator[tuple[str, str, str]]:
     """Yields the place, the file and the label of each row."""
-    width = len(layout.header or layout.sample)
-    for count, (line, cells) in enumerate(_rows(text, layout.delimiter, source)):
-        is_comment = cells[0].startswith("#") and layout.file not in _media_columns(cells)
-        if line < layout.start or cells == layout.header or is_comment:
+    width, count = _filled(layout.header or layout.first), 0
+    for line, cells in _rows(text, layout.separator, source):
+        is_remark = cells[0].startswith("#") or not (layout.header or count)  # It is a comment, or a title.
+        if line <= layout.header_line or cells == layout.header or (is_remark and file not in _media_columns(cells)):
             continue
         where = f"{source}, line {line}"
-        if count > sources.MAX_EXAMPLES:
+        if (count := count + 1) > sources.MAX_EXAMPLES:
             raise ValueError(f"{source} has more than {sources.MAX_EXAMPLES:,} rows, which is the limit.")
-        if len(cells) > width:
+        if any(cells[width:]):
             raise ValueError(
-                f"{where} has {len(cells)} cells, not {width}. Quote text that holds {layout.delimiter!r}."
+                f"{where} has {_filled(cells)} cells, not {width}. Quote any {layout.separator!r} in text."
             )
-        file, label = (cells[i] if i < len(cells) else "" for i in (layout.file, column))
-        if not (file and label):
-            raise ValueError(f"{where} has no {'label' if file else 'file'}: {sources.listed(cells)}.")
-        lines = [part for cell in cells for part in cell.splitlines()[1:]]
-        if any(_media_columns(part.split(layout.delimiter)) for part in lines):
+        if max(file, label) >= len(cells) or not cells[file]:
+            raise ValueError(
+                f"{where} has no {'label' if any(cells[file : file + 1]) else 'file'}: {sources.listed(cells)}."
+            )
+        if any(_media_columns(part.split(layout.separator)) for cell in cells for part in cell.splitlines()[1:]):
             raise ValueError(f"{where}: a quotation mark is left open, and takes in the rows below.")
-        yield where, file, label
+        yield where, cells[file], cells[label]

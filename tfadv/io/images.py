@@ -7,7 +7,7 @@ import os
 import struct
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence, PngImagePlugin
@@ -21,7 +21,7 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg",
 SUFFIXES |= {".tif", ".tiff", ".webp"}
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
-# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails if one of them is malformed.
+# The turn for each EXIF orientation. `ImageOps.exif_transpose` is not used, as it fails if any other tag is malformed.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,20 +50,28 @@ class Picture:
     orientation: int = 1
 
 
+class Mask(NamedTuple):
+    """An upright mask."""
+
+    values: np.ndarray  # int32 (height, width): a palette's indices, or else the grey values.
+    colours: dict[int, list[int]]  # The colour of each palette index that occurs.
+    orientation: int  # The EXIF orientation that was applied.
+
+
 def read_image(path: str | os.PathLike[str]) -> Picture:
     """Raises `ValueError`, with the cause, if the file cannot be read."""
     with _open(path) as image:
         return _decode(image)
 
 
-def read_mask(path: str | os.PathLike[str]) -> np.ndarray:
-    """Returns upright int32 class indices `(height, width)`: a palette's indices, or else the grey values."""
+def read_mask(path: str | os.PathLike[str]) -> Mask:
+    """Raises `ValueError`, with the cause, if the file does not hold class indices."""
     with _open(path) as image:
         if image.format in ("AVIF", "JPEG", "MPO", "WEBP") or "jpeg" in str(image.info.get("compression")):
             raise ValueError("its format is lossy, which changes class indices; export the masks again as PNG")
         if len(image.getbands()) > 1 and ";16" in str(image.tile[0].args):  # Pillow would keep only the high byte.
             raise ValueError("it has several 16-bit channels; save it with one")
-        image = _upright(image)[0]
+        image, orientation = _upright(image)
         values = np.atleast_3d(image)
         if image.mode in ("LA", "RGBA"):
             values, alpha = values[..., :-1], values[..., -1]
@@ -73,11 +81,30 @@ def read_mask(path: str | os.PathLike[str]) -> np.ndarray:
             raise ValueError("it holds colours; save class indices, as a grey or palette PNG")
         if image.mode == "F" and (values % 1 != 0).any():
             raise ValueError("it holds fractions, and not class indices")
-        return values[..., 0].astype(np.int32)
+        return Mask(values[..., 0].astype(np.int32), _used_colours(image) if image.mode == "P" else {}, orientation)
+
+
+def _used_colours(image: Any) -> dict[int, list[int]]:
+    """Refuses a palette whose indices may not be the classes, as an adaptive one, which puts white first."""
+    palette = np.array([*image.getpalette(), *[0] * 768][:768]).reshape(256, 3)
+    used = np.flatnonzero(image.histogram())
+    greys, top = palette[:, 0], palette[:, 0].argmax()
+    is_ramp = (
+        used[-1] <= top
+        and greys[top] > 127
+        and np.allclose(greys[: top + 1], np.linspace(0, greys[top], top + 1), atol=top)
+    )
+    is_shuffled_grey = (greys == palette.T).all() and greys.any() and not is_ramp and (greys[used] != used).any()
+    if is_shuffled_grey or (len(used) == 2 and palette[0].any() and not palette[1:].any()):
+        raise ValueError(
+            f"its palette gives the indices {used[:3].tolist()} the colours {palette[used[:3]].tolist()}, so either "
+            "may be meant as the class; save the class indices as a grey PNG"
+        )
+    return {index: palette[index].tolist() for index in used.tolist()}
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:
-    """From uint8 `(height, width, channels)`. Pillow wants grey without its channel axis."""
+    """Converts uint8 `(height, width, channels)`. Pillow takes a grey image without its channel axis."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
@@ -101,7 +128,7 @@ def _open(path: str | os.PathLike[str]) -> Iterator[Any]:
             yield image
     except Image.UnidentifiedImageError as error:
         raise ValueError(f"it is not an image in one of the formats {', '.join(_FORMATS)}") from error
-    except Exception as error:  # Decoders raise all kinds on damaged files.
+    except Exception as error:  # Pillow's decoders raise many types of error on damaged files.
         raise ValueError(str(error)) from error
 
 
@@ -123,16 +150,16 @@ def write_png(path: str | os.PathLike[str], picture: Picture, text: Mapping[str,
 def read_png_text(path: str | os.PathLike[str], key: str) -> str | None:
     """Returns text that `write_png` stored, without decoding the pixels."""
     try:
-        with Image.open(path, formats=["PNG"]) as image:
+        with PngImagePlugin.PngImageFile(os.fspath(path)) as image:  # `Image.open` would refuse a huge picture.
             return image.info.get(key)
-    except OSError:
+    except (OSError, SyntaxError, ValueError):
         return None
 
 
 def _upright(image: Any) -> tuple[Any, int]:
-    """Also returns the orientation that the file had."""
+    """Returns the upright image, and the orientation that the file had."""
     tagged = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation)
-    image.load()  # A TIFF turns itself here.
+    image.load()  # Pillow turns a TIFF upright while it loads, and drops the tag.
     if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
         return image.transpose(_TURNS[orientation]), orientation
     return image, tagged if tagged in _TURNS else 1
@@ -148,7 +175,7 @@ def _decode(image: Any) -> Picture:
         deep = np.asarray(image)[..., None]
         if image.mode == "F" or tags.get(ExifTags.Base.BitsPerSample, (16,)) != (16,) or deep.min() < 0:
             raise ValueError("its 12-bit, 32-bit or signed values have no fixed range; save it with 8 or 16 bits")
-        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # In such a TIFF, zero is white.
             deep = 65535 - deep
         clear = image.info.get("transparency")
         alpha = None if clear is None else np.where(deep == clear, 0, 255).astype(np.uint8)
@@ -165,7 +192,7 @@ def _decode(image: Any) -> Picture:
 
 
 def _has_several_pictures(image: Any) -> bool:
-    """Previews do not count: a camera's MPO has them, and a TIFF may."""
+    """Whether it is an animation or a stack of pages. The previews in a camera's MPO or in a TIFF do not count."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return False
     if image.format != "TIFF":

@@ -1,21 +1,83 @@
-"""A folder of attacked images: which input goes where, and what is there already."""
+"""tfadv's output on disk: telling it from the user's files, and planning and filling a folder of attacked images."""
 
 import collections
 import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfadv.io import images
-from tfadv.io.files import PARTIAL_SUFFIX, atomic_write, locked, walk
+from tfadv.io import audio, images
+from tfadv.io.files import PARTIAL_SUFFIX, atomic_write, locked, printable_errors, walk
 
+MEDIA = images.SUFFIXES | audio.SUFFIXES
 SETTINGS_FILE = "tfadv-settings.json"
 FORMAT_VERSION = 1
 _ORIGIN_KEY = "tfadv"
+# A report's files, each with a pattern that its first bytes match. `index.json` lists the saved examples beside it.
+_REPORT_FILES = {
+    "results.json": rb'"kind": "tfadv-results"',
+    "index.html": rb'<meta name="generator" content="tfadv">',
+    "index.json": rb'^\{\s*"format_version": \d+,\s*"examples": \[',
+}
+
+
+def input_files(folder: Path) -> Iterator[Path]:
+    """Yields the visible files under `folder`, without tfadv's reports, saved examples and attacked images.
+
+    A folder that has no images or sounds but attacked ones was named on purpose, so those are yielded.
+    """
+    attacked, has_originals = collections.defaultdict(list), False
+    for path, generation in _generations(folder):
+        if generation == 0:
+            has_originals |= path.suffix.lower() in MEDIA
+            yield path
+        elif generation < math.inf and not has_originals:
+            attacked[generation].append(path)
+    if attacked and not has_originals:
+        yield from attacked[min(attacked)]
+
+
+def is_output_folder(folder: Path) -> bool:
+    """Whether tfadv has written under `folder`, and no image or sound of the user's lies there."""
+    written = False
+    for path, generation in _generations(folder):
+        if generation == 0 and path.suffix.lower() in MEDIA:
+            return False
+        written |= generation > 0 or path.name == "saved_model.pb" or path.suffix == ".keras"
+    return written or any(folder.rglob(".*tfadv-*"))  # A killed run leaves only its hidden lock or progress.
+
+
+def is_result(path: Path) -> bool:
+    """Whether `tfadv attack` wrote this image."""
+    return images.read_png_text(path, _ORIGIN_KEY) is not None
+
+
+def _generations(folder: Path) -> Iterator[tuple[Path, float]]:
+    """Pairs each file with 0 if it is the user's, 1 if it is a result, 2 for a result among results, and so on.
+
+    Settings and reports get infinity, and so do saved examples unless `folder` is their own.
+    """
+    for here, files in walk(folder):
+        depth = sum(os.path.exists(outer / SETTINGS_FILE) for outer in (here.resolve(), *here.resolve().parents))
+        own = dict.fromkeys([SETTINGS_FILE, *(path.name for path in files if _is_report_file(path))], math.inf)
+        if "index.json" in own:
+            saved = json.loads((here / "index.json").read_bytes())["examples"]
+            own |= {example["file"]: depth + 1 if here == folder else math.inf for example in saved}
+        for path in files:
+            yield path, own.get(path.name) or (depth if depth and is_result(path) else 0)
+
+
+def _is_report_file(path: Path) -> bool:
+    if path.name not in _REPORT_FILES:
+        return False
+    with path.open("rb") as file:
+        return re.search(_REPORT_FILES[path.name], file.read(1000)) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +88,20 @@ class Job:
     target: Path
 
 
+@printable_errors()
 def plan(inputs: Sequence[Path], out: Path) -> tuple[list[Job], list[Path]]:
     """Returns a job for each image, and the other files. Refuses a plan that would lose a file."""
     names: dict[tuple[Path, Path], Path] = {}
     others = []
     for given in inputs:
         if given.is_dir():
-            for path in _walk(given, out):
-                if path.suffix.lower() in images.SUFFIXES:
-                    names[path.resolve(), path.relative_to(given)] = path
-                else:
+            for path in input_files(given):
+                if path.suffix.lower() not in images.SUFFIXES:
                     others.append(path)
+                elif out.resolve() in (given.resolve(), path.parent.resolve()):
+                    raise ValueError(f"{out} holds inputs, where results would mix with them. Choose another --out.")
+                else:
+                    names[path.resolve(), path.relative_to(given)] = path
         elif given.exists():
             names[given.resolve(), Path(given.name)] = given
         else:
@@ -56,27 +121,10 @@ def plan(inputs: Sequence[Path], out: Path) -> tuple[list[Job], list[Path]]:
         if job.target.resolve() in sources:
             raise ValueError(f"{job.target} is an input and would be overwritten. Choose another --out.")
     for job in jobs.values():
-        if any(clash := jobs.get(str(parent).casefold()) for parent in job.target.parents):
-            raise ValueError(
-                f"{job.source}'s folder has the name of the result of {clash and clash.source}. Rename one."
-            )
+        for parent in job.target.parents:
+            if clash := jobs.get(str(parent).casefold()):
+                raise ValueError(f"{job.source}'s folder has the name of the result of {clash.source}. Rename one.")
     return list(jobs.values()), others
-
-
-def _walk(folder: Path, out: Path) -> Iterator[Path]:
-    if folder.resolve() == out.resolve():
-        raise ValueError(f"{out} is the input folder, where results would mix with the inputs. Choose another --out.")
-    for here, visible in walk(folder):
-        above = here.parents[: len(here.relative_to(folder).parts)]
-        if any((inner / SETTINGS_FILE).exists() for inner in (here, *above)[:-1]):
-            visible = [path for path in visible if path.name != SETTINGS_FILE and not _is_result(path)]
-        if here.resolve() == out.resolve() and any(path.suffix.lower() in images.SUFFIXES for path in visible):
-            raise ValueError(f"{out} holds inputs, where results would mix with them. Choose another --out.")
-        yield from visible
-
-
-def _is_result(path: Path) -> bool:
-    return images.read_png_text(path, _ORIGIN_KEY) is not None
 
 
 class ResultFolder:
@@ -101,6 +149,7 @@ class ResultFolder:
             start = hashlib.sha256(json.dumps(self._settings, sort_keys=True).encode() + label)
             return hashlib.file_digest(file, lambda: start).hexdigest()
 
+    @printable_errors()
     def is_done(self, job: Job, origin: str) -> bool:
         if not os.path.lexists(job.target):
             return False
@@ -111,9 +160,10 @@ class ResultFolder:
     def write(self, job: Job, origin: str, picture: images.Picture) -> None:
         images.write_png(job.target, picture, {_ORIGIN_KEY: origin})
 
+    @printable_errors()
     def _check_settings(self) -> None:
         path = self._path / SETTINGS_FILE
-        if not path.exists() or not any(map(_is_result, self._path.rglob("*.png"))):
+        if not path.exists() or not any(map(is_result, self._path.rglob("*.png"))):
             with atomic_write(path) as file:
                 file.write(json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings}).encode() + b"\n")
             return
