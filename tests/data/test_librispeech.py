@@ -40,3 +40,8 @@ def test_a_clip_without_speech_has_an_empty_transcript(put):
 
 def test_librispeech(data):
     assert len(read(data / "librispeech")) == 83
+
+
+def test_accents_that_macos_splits_off_are_joined(put):
+    for source in (put("1/2/1-2.trans.txt", "1-2-0 CAFE\u0301"), put("1/2/a.csv", "1-2-0.flac,CAFE\u0301")):
+        assert read(source, "speech").entries[0].label == "CAFÉ"

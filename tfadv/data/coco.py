@@ -15,49 +15,41 @@ from tfadv.io.images import read_image, to_pillow
 
 MARGIN = 1.25  # A person's crop is this many times their box, as in the training of top-down pose models.
 
-type Record = tuple[str, dict[str, Any]]  # An object of the JSON, after its place there for messages.
+
+class Annotation(NamedTuple):
+    category: str
+    is_crowd: bool
+    corners: np.ndarray | None  # (2, 2). A person who has none takes up the whole image.
+    joints: np.ndarray | None  # (joints, 3), for pose data.
 
 
-class Boxes(NamedTuple):
-    """One image's annotations."""
+class Annotated(NamedTuple):
+    """An entry's label. For pose it has one annotation."""
 
     size: tuple[int, int] | None  # The image's height and width, as the JSON has them.
-    corners: np.ndarray  # (boxes, 2, 2)
-    categories: list[str]
-    crowds: list[bool]
-
-
-class Person(NamedTuple):
-    """One annotation with keypoints."""
-
-    size: tuple[int, int] | None
-    corners: np.ndarray | None  # (2, 2); `None` stands for the whole image.
-    joints: np.ndarray  # (joints, 3)
+    annotations: list[Any]
 
 
 class DetectionData(Dataset):
-    """An entry's label is `Boxes`."""
-
     kind = "detection"
 
     @override
     def _decode(self, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
-        pixels, corners = _upright(entry, entry.label.corners)
-        x, index = self._fit(pixels), self._class_map.indices
+        boxes = entry.label.annotations
+        pixels, corners = _upright(entry, np.reshape([box.corners for box in boxes], (-1, 2, 2)))
+        x = self._fit(pixels)
         corners = corners * _extent(x) / _extent(pixels)
-        classes = [index[category] for category in entry.label.categories]
-        columns = [corners.min(1), corners.max(1), classes, entry.label.crowds]
+        classes = [self._class_map.indices[box.category] for box in boxes]
+        columns = [corners.min(1), corners.max(1), classes, [box.is_crowd for box in boxes]]
         return x, np.column_stack(columns).astype(np.float32)
 
 
 class PoseData(Dataset):
-    """An entry's label is a `Person`."""
-
     kind = "pose"
 
     @override
     def _decode(self, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
-        _, corners, joints = entry.label
+        _, _, corners, joints = entry.label.annotations[0]
         pixels, points = _upright(entry, joints[:, :2] if corners is None else np.vstack([joints[:, :2], corners]))
         places, labelled = points[: len(joints)], joints[:, 2:] > 0
         if corners is not None:
@@ -83,7 +75,7 @@ class PoseData(Dataset):
     @override
     def _check(self) -> None:
         super()._check()
-        if self.class_count not in (None, joints := len(self.entries[0].label.joints)):
+        if self.class_count not in (None, joints := len(self.entries[0].label.annotations[0].joints)):
             raise ValueError(f"The data has {joints} joints, but the model has {self.class_count}.")
 
 
@@ -118,33 +110,38 @@ def read_coco(source: Path, folder: Path | None, kind: str | None, classes: Clas
         if not isinstance(coco, dict) or not isinstance(coco.get(key), list):
             raise ValueError(f"{source} is not COCO JSON: it has no list named {key!r}.")
     images, categories = (_by_id(coco, key, source) for key in ("images", "categories"))
-    annotations: dict[str, list[Record]] = {key: [] for key in images}
-    for i, item in enumerate(coco["annotations"]):
-        with _reading(where := f"{source}, annotations[{i}]"):
-            for key, known in (("image_id", images), ("category_id", categories)):
-                if _id(item[key]) not in known:
-                    raise ValueError(f"the {key} {item[key]!r} is not listed")
-            others = annotations[_id(item["image_id"])]
-            if "id" not in item or all(item != other for _, other in others[-100:]):  # An exact repeat counts once.
-                others.append((where, item))
-    if not coco["annotations"]:
-        raise ValueError(f"{source} holds no annotated images.")
-    rows, sizes = [], []
-    for where, item in images.values():
+    rows, labels = [], {}
+    for key, (where, item) in images.items():
         with _reading(where):
             rows.append((item["file_name"].strip(), where))
-            sizes.append(
-                (int(item["height"]), int(item["width"])) if item.get("height") and item.get("width") else None
-            )
+            size = (int(item["height"]), int(item["width"])) if item.get("height") and item.get("width") else None
+            labels[key] = Annotated(size, [])
+    is_pose = kind != "detection" and any(isinstance(one, dict) and one.get("keypoints") for one in coco["annotations"])
+    used: dict[str, str] = {}
+    seen: dict[tuple[str, str], Any] = {}
+    for i, item in enumerate(coco["annotations"]):
+        with _reading(where := f"{source}, annotations[{i}]"):
+            image, category = _id(item["image_id"]), _id(item["category_id"])
+            if image not in images or category not in categories:
+                key = "category_id" if image in images else "image_id"
+                raise ValueError(f"the {key} {item[key]!r} is not listed")
+            if (first := seen.setdefault((image, item.get("id", where)), item)) is item or first != item:
+                labels[image].annotations.append(_annotation(item, is_pose))  # An exact repeat counts once.
+            used.setdefault(category, where)
+    if not used:
+        raise ValueError(f"{source} holds no annotated images.")
     files, notes = sources.locate(rows, source, folder)
     notes.insert(0, f"Labels come from {source.name}.")
-    found: dict[Path, Entry] = {}  # The label of each is still the image's size and its annotations.
-    for (path, name), size, records, (_, where) in zip(files, sizes, annotations.values(), rows, strict=True):
-        if path in found:
+    entries: dict[Path, Entry] = {}
+    for (path, name), label, (_, where) in zip(files, labels.values(), rows, strict=True):
+        if entries.setdefault(path, Entry(path, name, label)).label is not label:
             raise ValueError(f"{where}: {name} is listed under another id too.")
-        found[path] = Entry(path, name, (size, records))
-    is_pose = kind != "detection" and any(annotation.get("keypoints") for annotation in coco["annotations"])
-    return (_read_people if is_pose else _read_boxes)(list(found.values()), categories, source, notes, classes)
+    if is_pose:
+        return _read_people(list(entries.values()), categories, source, notes, classes)
+    if all(box.corners.max() <= 1.001 for label in labels.values() for box in label.annotations):
+        raise ValueError(f"The boxes in {source} all lie within 0..1. COCO's are in pixels.")
+    names = {key: str(categories[key][1].get("name") or key).strip() for key in sorted(categories, key=int)}
+    return DetectionData(shuffled(entries.values(), source), notes, classes, Numbering("categories", names, used))
 
 
 @contextlib.contextmanager
@@ -158,12 +155,13 @@ def _reading(where: str) -> Iterator[None]:
 
 
 def _id(value: Any) -> str:
-    """Exporters write 7, 7.0 and "7"."""
+    """Gives one key for 7, 7.0 and "7", all of which exporters write."""
     return str(value) if (index := as_index(str(value))) is None else str(index)
 
 
-def _by_id(coco: dict[str, Any], key: str, source: Path) -> dict[str, Record]:
-    records: dict[str, Record] = {}
+def _by_id(coco: dict[str, Any], key: str, source: Path) -> dict[str, tuple[str, Any]]:
+    """The images or the categories by id, each after its place in the file."""
+    records: dict[str, tuple[str, Any]] = {}
     for i, item in enumerate(coco[key]):
         with _reading(where := f"{source}, {key}[{i}]"):
             if key == "categories" and as_index(_id(item["id"])) is None:
@@ -173,84 +171,53 @@ def _by_id(coco: dict[str, Any], key: str, source: Path) -> dict[str, Record]:
     return records
 
 
-def _corners(annotation: dict[str, Any]) -> np.ndarray:
-    box = np.array(annotation["bbox"], float)
-    if box.shape != (4,) or not np.isfinite(box).all() or (box[2:] < 0).any():
-        raise ValueError(f"bbox must be x, y, width and height, not {annotation['bbox']}")
-    return np.array([box[:2], box[:2] + box[2:]])
-
-
-def _is_crowd(annotation: dict[str, Any]) -> bool:
-    return bool(int(annotation.get("iscrowd") or 0))
-
-
-def _read_boxes(images: list[Entry], categories: dict, source: Path, notes: list[str], classes: Classes) -> Dataset:
-    entries = []
-    used: dict[str, str] = {}
-    for image in images:
-        (size, annotations), corners, keys, crowds = image.label, [], [], []
-        for where, annotation in annotations:
-            with _reading(where):
-                corners.append(_corners(annotation))
-                crowds.append(_is_crowd(annotation))
-            keys.append(_id(annotation["category_id"]))
-            used.setdefault(keys[-1], where)
-        entries.append(Entry(image.path, image.name, Boxes(size, np.reshape(corners, (-1, 2, 2)), keys, crowds)))
-    if all(entry.label.corners.max(initial=0) <= 1.001 for entry in entries):
-        raise ValueError(f"The boxes in {source} all lie within 0..1. COCO's are in pixels.")
-    names = {key: str(categories[key][1].get("name") or key).strip() for key in sorted(categories, key=int)}
-    return DetectionData(shuffled(entries, source), notes, classes, Numbering("categories", names, used))
+def _annotation(item: dict[str, Any], is_pose: bool) -> Annotation:
+    corners = joints = None
+    if not is_pose or item.get("bbox"):
+        box = np.array(item["bbox"], float)
+        if box.shape != (4,) or not np.isfinite(box).all() or (box[2:] < 0).any():
+            raise ValueError(f"bbox must be x, y, width and height, not {item['bbox']}")
+        corners = np.array([box[:2], box[:2] + box[2:]])
+    if is_pose:
+        joints = np.array(item.get("keypoints") or (), float)
+        if joints.size % 3 or not np.isfinite((joints := joints.reshape(-1, 3))[joints[:, 2] > 0]).all():
+            raise ValueError("keypoints must be x, y and visibility for each joint")
+        joints = np.nan_to_num(joints)
+    return Annotation(_id(item["category_id"]), bool(int(item.get("iscrowd") or 0)), corners, joints)
 
 
 def _read_people(images: list[Entry], categories: dict, source: Path, notes: list[str], classes: Classes) -> Dataset:
-    entries: list[Entry] = []
-    used = set()
+    """Makes one example of each person who has a labelled joint."""
+    entries = []
     for image in images:
-        size, annotations = image.label
-        for number, (where, annotation) in enumerate(annotations, 1):
-            with _reading(where):
-                if (person := _person(annotation, size, alone=len(annotations) == 1)) is None:
-                    continue
-                if entries and len(person.joints) != len(entries[0].label.joints):
-                    raise ValueError(f"it has {len(person.joints)} joints, and others {len(entries[0].label.joints)}")
-            used.add(_id(annotation["category_id"]))
-            entries.append(Entry(image.path, f"{image.name}#{number}" if len(annotations) > 1 else image.name, person))
+        size, people = image.label
+        for number, person in enumerate(people, 1):
+            if person.is_crowd or not len(labelled := person.joints[person.joints[:, 2] > 0, :2]):
+                continue
+            if (corners := person.corners) is None and len(people) > 1:
+                corners = np.array([labelled.min(0), labelled.max(0)])
+            elif corners is not None and size and (corners[0] <= 0).all() and (corners[1] >= size[::-1]).all():
+                corners = None
+            name = f"{image.name}#{number}" if len(people) > 1 else image.name
+            entries.append(Entry(image.path, name, Annotated(size, [person._replace(corners=corners)])))
     entries = shuffled(entries, source)
-    skeletons = {tuple(map(str, categories[key][1].get("keypoints") or ())) for key in used}
-    if len(skeletons) > 1:
-        raise ValueError(f"The categories in {source} have different joints. Keep one of them.")
-    names, joints = list(skeletons.pop()), len(entries[0].label.joints)
-    if names and len(names) != joints:
-        raise ValueError(f"{source} names {len(names)} joints, but its people have {joints}.")
+    people = [entry.label.annotations[0] for entry in entries]
+    skeletons = {tuple(map(str, categories[key][1].get("keypoints") or ())) for key in {one.category for one in people}}
+    names, counts = list(skeletons.pop()), {len(person.joints) for person in people}
+    if skeletons or len(counts) > 1:
+        raise ValueError(f"The people in {source} have different sets of joints. Keep those of one set.")
+    if names and {len(names)} != counts:
+        raise ValueError(f"{source} names {len(names)} joints, but its people have {counts.pop()}.")
     if isinstance(classes, list):  # The list picks joints, and puts them in the model's order.
         if unknown := [name for name in classes if name not in names]:
             raise ValueError(f"classes= has {sources.listed(unknown)}, but {source} has {sources.listed(names, 40)}.")
         order, names = [names.index(name) for name in classes], classes
-        entries = [Entry(e.path, e.name, e.label._replace(joints=e.label.joints[order])) for e in entries]
-    if skipped := sum(len(image.label[1]) for image in images) - len(entries):
+        for entry, person in zip(entries, people, strict=True):
+            entry.label.annotations[0] = person._replace(joints=person.joints[order])
+    if skipped := sum(len(image.label.annotations) for image in images) - len(entries):
         notes.append(f"Passed over, as crowds or without labelled joints: {skipped:,} annotations.")
-    if any(entry.label.corners is not None for entry in entries):
+    if any(person.corners is not None for person in people):
         notes.append(f"Each person is one example, cropped to {MARGIN} times their box.")
     if names:
         notes.insert(0, f"Joints, in order: {sources.listed(names, 40)}.")
     return PoseData(entries, notes, names or None)
-
-
-def _person(annotation: dict[str, Any], size: tuple[int, int] | None, alone: bool) -> Person | None:
-    joints = np.array(annotation.get("keypoints") or (), float)
-    if joints.size % 3:
-        raise ValueError("keypoints must be x, y and visibility for each joint")
-    joints = joints.reshape(-1, 3)
-    labelled = joints[joints[:, 2] > 0, :2]
-    if _is_crowd(annotation) or not len(labelled):
-        return None
-    if not np.isfinite(labelled).all():
-        raise ValueError("a labelled joint has no coordinates")
-    corners = None
-    if annotation.get("bbox"):
-        corners = _corners(annotation)
-        if size and (corners[0] <= 0).all() and (corners[1] >= size[::-1]).all():
-            corners = None
-    elif not alone:
-        corners = np.array([labelled.min(0), labelled.max(0)])
-    return Person(size, corners, np.nan_to_num(joints))

@@ -1,8 +1,7 @@
 """Telling from a path how its data is laid out."""
 
-import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from tfadv.data import coco, sources, tables
@@ -97,29 +96,27 @@ def _read_folder(root: Path, kind: str | None, classes: Classes, sample_rate: in
     files = sources.children(root, lambda item: item.is_file() and sources.suffix(item.name) not in MEDIA)
     for folder in (folder for folder in originals if folder.name.lower() == "annotations"):
         files += sources.children(folder, lambda item: sources.suffix(item.name) == ".json")
-    splits = sorted(root.glob("ImageSets/Segmentation/[!.]*.txt"))
-    # Each set of labels has the kinds that it can be read as, with the usual one first, and its reader.
-    found: dict[Path, tuple[tuple[str, ...], Callable[[], Dataset]]] = {}
-    for file in files + splits:
-        reader = functools.partial(_read_file, file, None, kind, classes, sample_rate)
-        if file in splits:
-            found[file] = ("segmentation",), reader
-        elif sources.suffix(file) in (".csv", ".tsv") and tables.is_table(file, must_name_labels=len(originals) > 1):
-            found[file] = ("classification", "speech", "segmentation"), reader
-        elif sources.suffix(file) == ".json" and (holds := coco.kind_of(file)):
-            found[file] = (holds, "detection"), reader
+    # Each set of labels has the kinds that it can be read as, with the usual one first.
+    found: dict[Path, tuple[str, ...]] = dict.fromkeys(root.glob("ImageSets/Segmentation/[!.]*.txt"), ("segmentation",))
     images = next((folder for folder in originals + folders if folder.name.lower() in sources.IMAGE_FOLDERS), None)
-    for masks in (folder for folder in originals if folder.name.lower() in MASK_FOLDERS):
-        if images and not splits and any(sources.suffix(file) in MEDIA for file in input_files(masks)):
-            found[masks] = ("segmentation",), functools.partial(read_mask_folders, root, images, masks, classes)
+    for masks in originals if images and not found else ():
+        if masks.name.lower() in MASK_FOLDERS and any(sources.suffix(file) in MEDIA for file in input_files(masks)):
+            found[masks] = ("segmentation",)
+    for file in files:
+        if sources.suffix(file) in (".csv", ".tsv") and tables.is_table(file, must_name_labels=len(originals) > 1):
+            found[file] = ("classification", "speech", "segmentation")
+        elif sources.suffix(file) == ".json" and (holds := coco.kind_of(file)):
+            found[file] = (holds, "detection")
     if not found:
         files = sources.all_files(root)
         if transcripts := [file for file in files if file.name.lower().endswith(TRANSCRIPTS)]:
             return read_librispeech(root, files, transcripts, sample_rate)
         return read_class_folders(root, files, classes, sample_rate)
-    fitting = [source for source, (kinds, _) in found.items() if kinds[0] == kind]
-    fitting = fitting or [source for source, (kinds, _) in found.items() if kind in kinds] or list(found)
+    fitting = [source for source, kinds in found.items() if kinds[0] == kind]
+    fitting = fitting or [source for source, kinds in found.items() if kind in kinds] or list(found)
     if len(fitting) > 1:
-        names = sources.listed(sources.relative_name(source, root) for source in fitting)
+        names = sources.listed(sources.relative_name(source, root) for source in sorted(fitting))
         raise ValueError(f"{root} holds several sets of labels: {names}. Pass one of them as labels=.")
-    return found[fitting[0]][1]()
+    if images and fitting[0].is_dir():
+        return read_mask_folders(root, images, fitting[0], classes)
+    return _read_file(fitting[0], None, kind, classes, sample_rate)

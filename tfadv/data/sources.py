@@ -98,16 +98,13 @@ def locate(
     if (first := find(base, dropped)) is None or is_result(first):
         inner = [inner for inner in subfolders(root) if os.access(inner, os.R_OK)]
         inner += [deep for outer in inner if outer.name.lower() in IMAGE_FOLDERS for deep in subfolders(outer)]
-        wants_results = first is None and (root / SETTINGS_FILE).exists()
-        holders = [
-            one for one in inner if (path := find(one)) and path != first and (wants_results or not is_result(path))
-        ]
+        # A subfolder's attacked copies count only if the root itself is the folder that they were written to.
+        attacked = first is None and (root / SETTINGS_FILE).exists()
+        holders = [one for one in inner if (path := find(one)) and (attacked or not is_result(path))]
         preferred = {*usual, *re.split(r"[\W_]+", source.stem.lower())}  # val.csv goes with val/.
         holders = [one for one in holders if one.name.lower() in preferred] or holders
         if len(holders) > 1:
-            raise ValueError(
-                f"The files of {source} could be in any of {listed(holders)}. Pass one, and it as labels=."
-            )
+            raise ValueError(f"{source} may list any of {listed(holders)}. Pass the folder, and the file as labels=.")
         if holders:
             base, dropped = holders[0], 0
     paths = []
@@ -142,7 +139,9 @@ class _FileIndex(dict[Path, dict[str, list[str]]]):
         if os.path.isfile(path):
             return path
         matches = [Path(match) for match in self[path.parent].get(_fold(path.name), [])]
-        if len(matches) > 1 and len(matches := list(itertools.filterfalse(is_result, matches)) or matches) > 1:
+        if len(matches) > 1:
+            matches = [match for match in matches if not is_result(match)] or matches
+        if len(matches) > 1:
             raise ValueError(f"{path} could be any of {listed(sorted(matches))}. Give the exact name.")
         return matches[0] if matches else None
 

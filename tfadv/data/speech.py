@@ -1,5 +1,6 @@
 """Audio with transcripts, and LibriSpeech's layout."""
 
+import unicodedata
 from pathlib import Path
 
 from tfadv.data import sources
@@ -19,9 +20,8 @@ def read_librispeech(root: Path, files: list[Path], transcripts: list[Path], sam
     """Each line of a `*.trans.txt` has the name of a clip beside it, without the extension, and then its words."""
     sounds = [path for path in files if sources.suffix(path) in audio.SUFFIXES]
     # FLAC files come last, so that each replaces a converted copy of itself.
-    clips = {
-        (path.parent, path.stem): path for path in sorted(sounds, key=lambda path: sources.suffix(path) == ".flac")
-    }
+    sounds.sort(key=lambda path: sources.suffix(path) == ".flac")
+    clips = {(path.parent, path.stem): path for path in sounds}
     entries: dict[Path, Entry] = {}
     for source in transcripts:
         folder = source.parent if source.is_relative_to(root) else root
@@ -33,7 +33,7 @@ def read_librispeech(root: Path, files: list[Path], transcripts: list[Path], sam
                 raise ValueError(f"{where}: there is no audio file named {clip[:80]!r} in {folder}.")
             if line.endswith(clip) and not words:
                 raise ValueError(f"{where}: {clip} has no transcript. For a clip without speech, put a space after it.")
-            entry = Entry(path, sources.relative_name(path, root), " ".join(words))
+            entry = Entry(path, sources.relative_name(path, root), unicodedata.normalize("NFC", " ".join(words)))
             if entries.setdefault(path, entry) != entry:
                 raise ValueError(f"{where}: {clip} already has another transcript.")
     if not any(entry.label for entry in entries.values()):

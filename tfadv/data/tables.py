@@ -25,6 +25,7 @@ _FILES += ["audio", "audiopath", "audiofilepath", "wav", "wavfilename", "fname",
 _TRANSCRIPTS = ["transcript", "transcription", "text", "sentence"]
 _LABELS = ["label", "labels", "truelabel", "groundtruth", "labelid", "classid", "classindex"]
 _LABELS += ["class", "classname", "category", "mask", "maskpath", "target", "y"]
+_TARGETS = _LABELS + _TRANSCRIPTS
 _HEAD = 2**16  # The table must start within this many characters.
 
 
@@ -41,9 +42,7 @@ def is_table(path: Path, must_name_labels: bool) -> bool:
     """Whether a file that was merely found in the folder lists examples."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         layout = _layout(file.read(_HEAD).replace("\0", ""), path)
-    return layout is not None and not (
-        must_name_labels and layout.header and not _has(layout.header, _LABELS + _TRANSCRIPTS)
-    )
+    return layout is not None and not (must_name_labels and layout.header and not _has(layout.header, _TARGETS))
 
 
 def read_table(source: Path, folder: Path | None, kind: str | None, classes: Classes, sample_rate: int) -> Dataset:
@@ -62,7 +61,7 @@ def read_table(source: Path, folder: Path | None, kind: str | None, classes: Cla
     labels: list = [label for _, _, label in rows]
     data: type[Dataset] = ClassificationData
     if any(sounds) and any(labels) and _is_speech(labels, title, source, kind):
-        data, labels = SpeechData, [" ".join(label.split()) for label in labels]
+        data, labels = SpeechData, [unicodedata.normalize("NFC", " ".join(label.split())) for label in labels]
     elif "" in labels:  # Only a transcript may be empty, which stands for a clip without speech.
         raise ValueError(f"{rows[labels.index('')][0]} has no label.")
     elif not any(sounds) and all(sources.suffix(label) in images.SUFFIXES for label in labels):
@@ -148,7 +147,7 @@ def _layout(head: str, source: Path) -> _Layout | None:
     rows = [(line, cells) for line, cells in _rows(head, separator, source) if len(cells) > 1]
     end, first = next((row for row in rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
     above = [(line, cells) for line, cells in rows if line < end and not _media_columns(cells)]
-    titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _LABELS + _TRANSCRIPTS)]
+    titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _TARGETS)]
     full = [row for row in above if first and _filled(row[1]) >= _filled(first) and not row[1][0].startswith("#")]
     line, header = titled[0] if titled else full[-1] if full else (0, [])
     first = first or next((cells for later, cells in rows if titled and later > line), [])
@@ -193,13 +192,9 @@ def _examples(text: str, layout: _Layout, file: int, label: int, source: Path) -
         if (count := count + 1) > sources.MAX_EXAMPLES:
             raise ValueError(f"{source} has more than {sources.MAX_EXAMPLES:,} rows, which is the limit.")
         if any(cells[width:]):
-            raise ValueError(
-                f"{where} has {_filled(cells)} cells, not {width}. Quote any {layout.separator!r} in text."
-            )
-        if max(file, label) >= len(cells) or not cells[file]:
-            raise ValueError(
-                f"{where} has no {'label' if any(cells[file : file + 1]) else 'file'}: {sources.listed(cells)}."
-            )
+            raise ValueError(f"{where} has {_filled(cells)} cells, not {width}. Quote text with {layout.separator!r}.")
+        if file >= len(cells) or label >= len(cells) or not cells[file]:
+            raise ValueError(f"{where} has no label or no file: {sources.listed(cells)}.")
         if any(_media_columns(part.split(layout.separator)) for cell in cells for part in cell.splitlines()[1:]):
             raise ValueError(f"{where}: a quotation mark is left open, and takes in the rows below.")
         yield where, cells[file], cells[label]

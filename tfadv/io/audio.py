@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, override
 
 import numpy as np
-import scipy.signal
+import scipy  # It loads `scipy.signal` on first use, which keeps the commands quick to start.
 import soundfile
 
 from tfadv.io.files import atomic_write, printable_errors

@@ -89,11 +89,9 @@ def _used_colours(image: Any) -> dict[int, list[int]]:
     palette = np.array([*image.getpalette(), *[0] * 768][:768]).reshape(256, 3)
     used = np.flatnonzero(image.histogram())
     greys, top = palette[:, 0], palette[:, 0].argmax()
-    is_ramp = (
-        used[-1] <= top
-        and greys[top] > 127
-        and np.allclose(greys[: top + 1], np.linspace(0, greys[top], top + 1), atol=top)
-    )
+    # Greys that rise evenly from black to a bright one only display the indices. Other greys may be the classes.
+    ramp = np.linspace(0, greys[top], top + 1)
+    is_ramp = used[-1] <= top and greys[top] > 127 and np.allclose(greys[: top + 1], ramp, atol=top)
     is_shuffled_grey = (greys == palette.T).all() and greys.any() and not is_ramp and (greys[used] != used).any()
     if is_shuffled_grey or (len(used) == 2 and palette[0].any() and not palette[1:].any()):
         raise ValueError(
