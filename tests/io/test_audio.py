@@ -75,10 +75,12 @@ def test_a_file_from_a_pipe_has_no_length_in_its_header(tmp_path, monkeypatch, n
         audio.read_audio(path)
 
 
-@pytest.mark.parametrize("container", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "MP3"])
-def test_a_truncated_file_is_refused(tmp_path, container):
-    noise(path := tmp_path / "a.wav", format=container)
-    assert len(audio.read_audio(path)) == 50_000
+@pytest.mark.parametrize("container", ["WAV", "WAVEX", "RF64", "AIFF", "FLAC", "OGG", "OGG OPUS", "MP3"])
+@pytest.mark.parametrize("frames", [5000, 100_000])
+def test_a_truncated_file_is_refused(tmp_path, container, frames):
+    container, _, subtype = container.partition(" ")
+    noise(path := tmp_path / "a.wav", frames, format=container, subtype=subtype or None)
+    assert len(audio.read_audio(path)) == frames
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(ValueError, match=r"a\.wav (is truncated|cannot be read)"):
         audio.read_audio(path)

@@ -91,7 +91,7 @@ class Numbering:
         ids = [index for key in self.names if (index := as_index(key)) is not None]
         if len(ids) < len(self.names):
             return "order"
-        # A file with a few of COCO's categories has ids that fit an 80-class model too, but are off by one.
+        # Category ids must end at the model's last class: a few of COCO's ids would fit 80 classes, but off by one.
         ids_fit = count is not None and (count == max(ids) + 1 if self.source == "categories" else count > max(ids))
         if self.source == "folders" and count and ids_fit:
             self._check_keras_order(count)
@@ -111,7 +111,8 @@ class Numbering:
         """Refuses folder numbers that Keras's loader would have given other indices, had it seen all classes."""
         width = min(map(len, self.names)) if any(re.match(r"0\d", key) for key in self.names) else 1
         order = sorted(range(count), key=lambda number: f"{number:0{width}}")
-        if moved := [key for key in self.used if (number := as_index(key)) in range(count) and order[number] != number]:
+        numbers = {as_index(key) for key in self.used}
+        if moved := [number for index, number in enumerate(order) if number != index and number in numbers]:
             raise AmbiguousClassesError(
                 f"The folders are numbered {listed(self.names)}. Keras sorts the numbers of {count} folders as text, "
                 f'which gives {moved[0]} another index. Pass classes="ids" if the numbers are the model\'s indices, or '

@@ -15,7 +15,7 @@ from tfadv.io import images
 
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "gt", "segmentationclass", "segmentations")
 
-# A mask and its image have the same name without these endings. Cityscapes has one on both.
+# Without these endings, a mask has the name of its image. Only Cityscapes puts an ending on its images.
 _MASK_ENDING = re.compile(r"[_.-](mask|label|labels|gt|seg|segmentation|l|gt(fine|coarse)_labeltrainids)$")
 _IMAGE_ENDING = "_leftimg8bit"
 
@@ -77,7 +77,7 @@ class SegmentationData(Dataset):
     @override
     def _check(self) -> None:
         super()._check()
-        check_count(self.classes, self.class_count, spare=1)  # The last name may be that of the void.
+        check_count(self.classes, self.class_count, spare=1)  # The last name may be that of the pixels to ignore.
 
     @override
     def _conversions(self) -> list[str]:

@@ -26,7 +26,7 @@ _TRANSCRIPTS = ["transcript", "transcription", "text", "sentence"]
 _LABELS = ["label", "labels", "truelabel", "groundtruth", "labelid", "classid", "classindex"]
 _LABELS += ["class", "classname", "category", "mask", "maskpath", "target", "y"]
 _TARGETS = _LABELS + _TRANSCRIPTS
-_HEAD = 2**16  # The table must start within this many characters.
+_HEAD, _HEAD_ROWS = 2**16, 50  # The table must start within this many characters and rows.
 
 
 class _Layout(NamedTuple):
@@ -144,7 +144,7 @@ def _separator(head: str) -> str:
 def _layout(head: str, source: Path) -> _Layout | None:
     """The header is the row that titles files and labels, or else the last full row above the first file name."""
     separator = _separator(head)
-    rows = [(line, cells) for line, cells in _rows(head, separator, source) if len(cells) > 1]
+    rows = [(line, cells) for line, cells in _rows(head, separator, source) if len(cells) > 1][:_HEAD_ROWS]
     end, first = next((row for row in rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
     above = [(line, cells) for line, cells in rows if line < end and not _media_columns(cells)]
     titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _TARGETS)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, override
 
 import numpy as np
-import scipy  # It loads `scipy.signal` on first use, which keeps the commands quick to start.
+import scipy  # SciPy loads `scipy.signal` on first use, which keeps the commands quick to start.
 import soundfile
 
 from tfadv.io.files import atomic_write, printable_errors
@@ -61,11 +61,12 @@ def _mono_blocks(file: _Stream, path: object) -> Iterator[np.ndarray]:
         if max(frames, declared) > MAX_SECONDS * file.samplerate:
             raise ValueError(f"{path} lasts more than {MAX_SECONDS} s, which is the limit. Split it.")
         yield block
-    # libsndfile shortens a WAV or AIFF to fit its file, and says so only in its log. Some writers count 8 bytes twice.
+    # libsndfile reads what is left of a cut WAV, AIFF or Ogg file, and mentions the cut only in its log.
     sizes = re.findall(r"(RIFF|Riff size|FORM|data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
+    # Some programs count the RIFF chunk's own 8 bytes of header in its size.
     cut = any(int(real) + 8 * (chunk == "RIFF") < int(size) < _UNKNOWN_BYTES for chunk, size, real in sizes)
     expected = 0.9 * declared if file.format == "MP3" else declared  # The length of an MP3 may be an estimate.
-    if cut or frames < max(expected, 1) or "ended unexpectedly" in file.extra_info:
+    if cut or frames < max(expected, 1) or re.search(r"lacks an end-of-stream.*\n.*Junk", file.extra_info):
         raise ValueError(f"{path} is truncated or empty: it ends after {frames:,} samples. Copy or export it again.")
     yield block
 

@@ -141,7 +141,7 @@ def write_png(path: str | os.PathLike[str], picture: Picture, text: Mapping[str,
     pixels = picture.pixels if picture.alpha is None else np.concatenate([picture.pixels, picture.alpha], -1)
     image = to_pillow(pixels)
     with atomic_write(path) as file:
-        # Perturbed pixels hardly compress, so trying harder only costs time.
+        # Perturbed pixels hardly compress, so a higher compression level would only cost time.
         image.save(file, "PNG", pnginfo=chunks, icc_profile=picture.colour.get("icc_profile"), compress_level=1)
 
 
