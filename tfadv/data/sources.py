@@ -34,7 +34,7 @@ def relative_name(path: Path, root: Path) -> str:
     return os.path.relpath(path, root).replace(os.sep, "/")
 
 
-def suffix(name: str | Path) -> str:
+def suffix(name: str | os.PathLike[str]) -> str:
     return os.path.splitext(name)[1].lower()
 
 
@@ -113,12 +113,12 @@ def locate(
             hint = "" if folder else " If the files are elsewhere, pass their folder, and this file as labels=."
             raise ValueError(f"{where}: {name} does not exist in {base}.{hint}")
         paths.append(path)
-    parents = {path.parent for path in paths}
+    parents = list(map(Path, {os.path.dirname(path) for path in paths}))
     if not all(parent.is_relative_to(root) for parent in parents):
-        root = Path(os.path.commonpath(list(parents)))
-    kinds, used = {suffix(path) for path in paths}, set(paths)
-    beside = (path for parent in parents for path in children(parent, lambda item: suffix(item.name) in kinds))
-    notes = passed_over(f"as {source.name} does not list them", [path for path in beside if path not in used], root)
+        root = Path(os.path.commonpath(parents))
+    kinds, used = {suffix(path) for path in paths}, set(map(str, paths))
+    unlisted = [children(parent, lambda item: suffix(item) in kinds and item.path not in used) for parent in parents]
+    notes = passed_over(f"as {source.name} does not list them", list(itertools.chain(*unlisted)), root)
     return [(path, relative_name(path, root)) for path in paths], notes
 
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from tfadv.data import sources
 from tfadv.data.classes import Classes, Numbering, as_index, plain_name
@@ -47,12 +47,12 @@ def is_table(path: Path, must_name_labels: bool) -> bool:
 
 def read_table(source: Path, folder: Path | None, kind: str | None, classes: Classes, sample_rate: int) -> Dataset:
     """`folder` is the only place to look for the files, if the caller named one."""
-    text = sources.read_text(source)
-    if (layout := _layout(text[:_HEAD], source)) is None:
+    if (layout := _layout(sources.read_text(source)[:_HEAD], source)) is None:
         raise ValueError(f"{source} needs a column of image or audio files and one of labels, such as 'file,label'.")
     file_column, label_column = _columns(layout, source, kind)
     title = layout.header[label_column] if layout.header else ""
-    rows = list(_examples(text, layout, file_column, label_column, source))
+    with source.open(encoding="utf-8-sig", newline="") as lines:
+        rows = list(_examples(lines, layout, file_column, label_column, source))
     files, notes = sources.locate([(file, where) for where, file, _ in rows], source, folder)
     notes.insert(0, f"Labels come from {source.name}" + (f", column {title!r}." if title else "."))
     sounds = {sources.suffix(path) in audio.SUFFIXES for path, _ in files}
@@ -119,9 +119,9 @@ def _media_columns(cells: list[str]) -> list[int]:
     return [i for i, cell in enumerate(cells) if sources.suffix(cell) in MEDIA]
 
 
-def _rows(text: str, separator: str, source: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: TextIO, separator: str, source: Path) -> Iterator[tuple[int, list[str]]]:
     """Yields the line number and the cells of each row that is not empty."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for row in reader:
@@ -143,8 +143,8 @@ def _separator(head: str) -> str:
 
 def _layout(head: str, source: Path) -> _Layout | None:
     """The header is the row that titles files and labels, or else the last full row above the first file name."""
-    separator = _separator(head)
-    rows = [(line, cells) for line, cells in _rows(head, separator, source) if len(cells) > 1][:_HEAD_ROWS]
+    separator, lines = _separator(head), io.StringIO(head, newline="")
+    rows = [(line, cells) for line, cells in _rows(lines, separator, source) if len(cells) > 1][:_HEAD_ROWS]
     end, first = next((row for row in rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
     above = [(line, cells) for line, cells in rows if line < end and not _media_columns(cells)]
     titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _TARGETS)]
@@ -181,10 +181,10 @@ def _columns(layout: _Layout, source: Path, kind: str | None) -> tuple[int, int]
     return file, others[0]
 
 
-def _examples(text: str, layout: _Layout, file: int, label: int, source: Path) -> Iterator[tuple[str, str, str]]:
+def _examples(lines: TextIO, layout: _Layout, file: int, label: int, source: Path) -> Iterator[tuple[str, str, str]]:
     """Yields the place, the file and the label of each row."""
     width, count = _filled(layout.header or layout.first), 0
-    for line, cells in _rows(text, layout.separator, source):
+    for line, cells in _rows(lines, layout.separator, source):
         is_remark = cells[0].startswith("#") or not (layout.header or count)  # It is a comment, or a title.
         if line <= layout.header_line or cells == layout.header or (is_remark and file not in _media_columns(cells)):
             continue
