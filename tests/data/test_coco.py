@@ -76,6 +76,14 @@ def test_bad_annotations(coco, change, message):
         read(coco(BOX | change))
 
 
+@pytest.mark.parametrize("name", ["huge.json", "huge.csv"])
+def test_a_file_past_the_limit_is_refused(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(2**28 + 1)
+    with pytest.raises(ValueError, match="limit is 268,435,456"):
+        read(tmp_path / name)
+
+
 def test_bad_files(coco, put):
     for text, message in (("{", "not valid JSON"), ("[]", "not COCO JSON")):
         with pytest.raises(ValueError, match=message):
