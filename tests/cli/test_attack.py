@@ -13,7 +13,7 @@ from PIL import Image
 
 import tfadv
 from tfadv.cli import main
-from tfadv.io.results import ResultFolder
+from tfadv.io.result_folder import ResultFolder
 
 
 @pytest.fixture(autouse=True)

@@ -9,14 +9,15 @@ import pytest
 import tfadv
 from tfadv.data import read
 from tfadv.io import images, results
+from tfadv.io.result_folder import AttackedImages
 
 
 def attack(source, out):
-    folder = results.ResultFolder(out, {})
+    folder = AttackedImages(out, {})
     jobs, _ = results.plan([source], out)
     with folder.claim():
         for job in jobs:
-            folder.write(job, folder.origin(job, b""), images.read_image(job.source))
+            folder.write(job.target, folder.origin(job, b""), images.read_image(job.source))
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,8 @@ from tfadv.cli import options
 from tfadv.cli.startup import all_devices, load_tensorflow
 from tfadv.io import images, results
 from tfadv.io.progress import progress
+from tfadv.io.result_folder import AttackedImages
+from tfadv.io.terminal import printable
 
 _BATCH_PIXELS = 2**16  # Small images are attacked together until they add up to this.
 
@@ -36,9 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     jobs, others = results.plan(args.images, args.out)
     if others:
-        print(f"Passing over {len(others)} file(s) without an image suffix, such as {others[0]}.", file=sys.stderr)
+        note = f"Passing over {len(others)} file(s) without an image suffix, such as {printable(others[0])}."
+        print(note, file=sys.stderr)
     labelled = args.labels and _read_labels(args)
     load_tensorflow(onednn=not args.model)
+    from tfadv.cli import resuming
     from tfadv.engine.distribute import Team
 
     team = Team(all_devices())
@@ -47,14 +51,25 @@ def run(args: argparse.Namespace) -> int:
     if attack.value_range != (0, 255):
         raise ValueError(f"Image files are 0..255, but {args.attack} has value_range={attack.value_range}.")
     label_of = _label_reader(labelled, attack)
-    folder = results.ResultFolder(args.out, _settings(attack))
+    attack_file = args.attack if options.is_file(args.attack or "") else None
+    folder, answers = AttackedImages(args.out, resuming.settings(attack, attack_file)), resuming.ModelAnswers(attack)
+    sources = {job.target: job.source for job in jobs}
     tally = {"written": 0, "already done": 0, "failed": 0}
 
+    def redo(result: Path) -> np.ndarray | None:
+        if result not in sources:
+            return None
+        label = label_of(sources[result])
+        return attack(images.read_image(sources[result]).pixels[None], None if label is None else label[None])[
+            0
+        ].numpy()
+
     with folder.claim(), progress(len(jobs), "image") as bar:
+        answers.check(folder, redo)
 
         def record(job: results.Job, outcome: str, error: Exception | None = None) -> None:
             if error is not None:
-                bar.write(f"tfadv: {job.source}: {error}", file=sys.stderr)
+                bar.write(printable(f"tfadv: {job.source}: {error}"), file=sys.stderr)
             tally[outcome] += 1
             bar.update()
 
@@ -62,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
             for job in jobs:
                 try:
                     label = label_of(job.source)
-                    origin = folder.origin(job, b"" if label is None else label.tobytes())
-                    if folder.is_done(job, origin):
+                    origin = folder.origin((b"" if label is None else label.tobytes()) + job.source.read_bytes())
+                    if folder.is_done(job.target, origin):
                         record(job, "already done")
                     else:
                         yield _Item(job, origin, images.read_image(job.source), label)
@@ -74,17 +89,18 @@ def run(args: argparse.Namespace) -> int:
             labels = None if batch[0].label is None else np.stack([item.label for item in batch])
             try:
                 attacked = attack(np.stack([item.picture.pixels for item in batch]), labels).numpy()
-            except ValueError as error:  # Such as an image that is too large for these settings.
+            except ValueError as error:  # An image may be too large for these settings.
                 return batch, error
             for item, pixels in zip(batch, attacked, strict=True):
-                folder.write(item.job, item.origin, dataclasses.replace(item.picture, pixels=pixels))
+                picture = dataclasses.replace(item.picture, pixels=pixels)
+                folder.write(item.job.target, item.origin, picture, answers(pixels))
             return batch, None
 
         for batch, error in team.map(work, _batches(pending())):
             for item in batch:
                 record(item.job, "failed" if error else "written", error)
 
-    print(f"{args.out}: " + ", ".join(f"{count} {outcome}" for outcome, count in tally.items()))
+    print(f"{printable(args.out)}: " + ", ".join(f"{count} {outcome}" for outcome, count in tally.items()))
     return 1 if tally["failed"] else 0
 
 
@@ -123,14 +139,6 @@ def _label_reader(labelled: Any, attack: Any) -> Callable[[Path], Any]:
         return np.asarray(example.label)
 
     return read
-
-
-def _settings(attack: Any) -> dict[str, Any]:
-    """Everything that decides the result."""
-    from tfadv.attacks import description
-
-    config = description.settings(attack, names=False)
-    return {"attack": config.pop("kind").lower(), **config, "weights": None}
 
 
 def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:

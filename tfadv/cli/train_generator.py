@@ -16,8 +16,8 @@ from tqdm import tqdm
 from tfadv.cli import options
 from tfadv.cli.startup import all_devices, load_tensorflow
 from tfadv.io import images
-from tfadv.io.files import walk
 from tfadv.io.progress import progress
+from tfadv.io.results import input_files
 from tfadv.io.terminal import printable
 
 _SIDE = 192  # The generator's default objective sees an image at this size at most.
@@ -88,7 +88,7 @@ def _find(inputs: Sequence[Path]) -> list[Path]:
     for given in inputs:
         if not given.exists():
             raise ValueError(f"{given} does not exist.")
-        found = (path for _, paths in walk(given) for path in paths) if given.is_dir() else [given]
+        found = input_files(given) if given.is_dir() else [given]
         files += [path for path in found if path == given or path.suffix.lower() in images.SUFFIXES]
     if not files:
         raise ValueError(f"Found no image in {', '.join(map(str, inputs))}.")

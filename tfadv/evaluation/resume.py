@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import io
 import json
 import re
@@ -18,7 +17,8 @@ from tfadv.attacks import description
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import Plan
 from tfadv.evaluation.windows import Window
-from tfadv.io.files import atomic_write, locked
+from tfadv.io.files import atomic_write
+from tfadv.io.result_folder import ResultFolder, same_answers
 from tfadv.report import gallery, results
 from tfadv.report.examples import SavedExamples, write_example
 
@@ -123,12 +123,8 @@ class RunFolder:
             [(one.name, one.layer, one.stop_early) for one in (*model.attacks, plan.noise)] for model in plan.models
         ]
         settings = [plan.task, plan.asked_metrics, plan.budgets, plan.curve_steps, plan.noise.batch_size, attacks]
-        self._settings = [
-            tfadv.__version__,
-            description.settings([*settings, more_settings], names=False),
-            save_examples,
-        ]
-        self._work = path / f".tfadv-progress-{rank}"
+        described = description.settings([tfadv.__version__, *settings, more_settings, save_examples], names=False)
+        self._progress = ResultFolder(path / f".tfadv-progress-{rank}", described)
         self._examples = SavedExamples(path)
         self._waiting: list[Path] = []
 
@@ -137,9 +133,9 @@ class RunFolder:
         """Keeps other runs out, and refuses a folder in which something would be lost or left stale."""
         results.check_replaceable(self.path)
         self._examples.check_replaceable(self.saves_examples)
-        with locked(self._work):
+        with self._progress.claim():
             yield
-        shutil.rmtree(self._work)
+        shutil.rmtree(self._progress.path)
 
     def recall(self, window: Window, answers: list[np.ndarray]) -> Record | None:
         """The window's record, if an earlier run stored one with these settings and these `answers` of `probe`."""
@@ -147,7 +143,7 @@ class RunFolder:
         if not (place / "record.npz").exists():
             return None
         with np.load(place / "answers.npz") as stored:
-            if len(stored) != len(answers) or not all(map(_is_close, stored.values(), answers)):
+            if len(stored) != len(answers) or not all(map(same_answers, stored.values(), answers)):
                 return None
         record = Record.from_bytes((place / "record.npz").read_bytes())
         self._waiting += [place / item["file"] for item in record.saved]
@@ -177,11 +173,4 @@ class RunFolder:
 
     def _place(self, window: Window) -> Path:
         names = [example.name for example in window.examples]
-        key = json.dumps([self._settings, window.start, names, window.digest.hex()], sort_keys=True)
-        return self._work / hashlib.sha256(key.encode()).hexdigest()
-
-
-def _is_close(stored: np.ndarray, new: np.ndarray) -> bool:
-    """The tolerance lets a run resume on another processor, which rounds differently."""
-    scale = np.median(np.abs(np.nan_to_num(new.astype(float))))
-    return stored.shape == new.shape and np.allclose(stored, new, rtol=1e-5, atol=1e-5 * scale, equal_nan=True)
+        return self._progress.path / self._progress.origin(json.dumps([window.start, names]).encode() + window.digest)

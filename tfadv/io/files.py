@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
-
 from tfadv.io.terminal import printable
 
 PARTIAL_SUFFIX = ".tfadv-partial"
@@ -58,15 +56,3 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes a folder, and keeps other runs out of it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".tfadv-lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"Another run is writing to {printable(folder)}.") from None
-    with lock:
-        yield

@@ -1,24 +1,20 @@
-"""tfadv's output on disk: telling it from the user's files, and planning and filling a folder of attacked images."""
+"""tfadv's output on disk: telling it from the user's files, and choosing the names of attacked images."""
 
 import collections
-import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from tfadv.io import audio, images
-from tfadv.io.files import PARTIAL_SUFFIX, atomic_write, locked, printable_errors, walk
+from tfadv.io.files import printable_errors, walk
 
 MEDIA = images.SUFFIXES | audio.SUFFIXES
 SETTINGS_FILE = "tfadv-settings.json"
-FORMAT_VERSION = 1
-_ORIGIN_KEY = "tfadv"
+ORIGIN_KEY = "tfadv"
 # A report's files, each with a pattern that its first bytes match. `index.json` lists the saved examples beside it.
 _REPORT_FILES = {
     "results.json": rb'"kind": "tfadv-results"',
@@ -55,7 +51,7 @@ def is_output_folder(folder: Path) -> bool:
 
 def is_result(path: Path) -> bool:
     """Whether `tfadv attack` wrote this image."""
-    return images.read_png_text(path, _ORIGIN_KEY) is not None
+    return images.read_png_text(path, ORIGIN_KEY) is not None
 
 
 def _generations(folder: Path) -> Iterator[tuple[Path, float]]:
@@ -125,52 +121,3 @@ def plan(inputs: Sequence[Path], out: Path) -> tuple[list[Job], list[Path]]:
             if clash := jobs.get(str(parent).casefold()):
                 raise ValueError(f"{job.source}'s folder has the name of the result of {clash.source}. Rename one.")
     return list(jobs.values()), others
-
-
-class ResultFolder:
-    """Holds the results of one set of settings. Each PNG records its origin, which is all that resuming needs."""
-
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self._path = path
-        self._settings = json.loads(json.dumps(settings))
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keeps other runs out, and refuses a folder that was filled with other settings."""
-        with locked(self._path):
-            self._check_settings()
-            for leftover in self._path.rglob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
-            yield
-
-    def origin(self, job: Job, label: bytes) -> str:
-        """A digest of the settings, the label and the input file."""
-        with job.source.open("rb") as file:
-            start = hashlib.sha256(json.dumps(self._settings, sort_keys=True).encode() + label)
-            return hashlib.file_digest(file, lambda: start).hexdigest()
-
-    @printable_errors()
-    def is_done(self, job: Job, origin: str) -> bool:
-        if not os.path.lexists(job.target):
-            return False
-        if images.read_png_text(job.target, _ORIGIN_KEY) != origin:
-            raise ValueError(f"{job.target} exists and was not made from this file; remove it or choose another --out")
-        return True
-
-    def write(self, job: Job, origin: str, picture: images.Picture) -> None:
-        images.write_png(job.target, picture, {_ORIGIN_KEY: origin})
-
-    @printable_errors()
-    def _check_settings(self) -> None:
-        path = self._path / SETTINGS_FILE
-        if not path.exists() or not any(map(is_result, self._path.rglob("*.png"))):
-            with atomic_write(path) as file:
-                file.write(json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings}).encode() + b"\n")
-            return
-        try:
-            stored = dict(json.loads(path.read_bytes())["settings"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged. Delete it to carry on, or choose another --out.") from error
-        changed = [name for name in {**stored, **self._settings} if stored.get(name) != self._settings.get(name)]
-        if changed:
-            raise ValueError(f"{self._path} holds results with another {', '.join(changed)}. Choose another --out.")

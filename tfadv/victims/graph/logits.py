@@ -46,9 +46,9 @@ def binary_logits(outputs: tf.Tensor, from_logits: bool | None, model: Model, x:
     def bounded_on_extreme_inputs() -> tf.Tensor:
         # Logits can lie in 0..1 by chance, but they do not stay there on inputs this large.
         noise = 1e4 * tf.random.stateless_normal(tf.concat([[2], tf.shape(x)[1:]], 0), (0, 0))
-        return bounded(
-            model(tf.ensure_shape(tf.concat([noise, -noise], 0), [None, *tf.convert_to_tensor(x).shape[1:]]))
-        )
+        # The two batches meet the same values of the model's other inputs, so a linear model changes its sign.
+        batches = tf.ensure_shape(tf.stack([noise, -noise]), [2, None, *tf.convert_to_tensor(x).shape[1:]])
+        return tf.reduce_all(tf.map_fn(lambda batch: bounded(model(batch)), batches, fn_output_signature=tf.bool))
 
     probabilities = tf.constant(from_logits is False)
     if from_logits is None and x is not None:
