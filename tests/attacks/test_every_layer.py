@@ -141,6 +141,10 @@ def test_an_unregistered_function_runs_but_is_not_saved(make, model, attack, x, 
     assert np.mean(np.abs(outer(x) - attack(x)) < 1e-3) > 0.99
     with pytest.raises(ValueError, match="register_keras_serializable"):
         outer.save(tmp_path / "attack.keras")
+    attack.save(tmp_path / "attack.keras")
+    with pytest.raises(ValueError, match="register_keras_serializable"):
+        outer.layers[0].save(tmp_path / "attack.keras")
+    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "attack.keras")(x), attack(x))
 
 
 @pytest.mark.parametrize("cut", [tf.round, tf.sign, lambda x: x * np.nan])

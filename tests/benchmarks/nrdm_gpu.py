@@ -23,7 +23,7 @@ def export(folder):
     import tensorflow as tf
 
     import tfadv
-    from tfadv.attacks.base import Batch
+    from tfadv.attacks.batch import Batch
     from tfadv.core import randomness
     from tfadv.engine import hardware
     from tfadv.io import hub

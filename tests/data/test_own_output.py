@@ -17,7 +17,7 @@ def attack(source, out):
     jobs, _ = results.plan([source], out)
     with folder.claim():
         for job in jobs:
-            folder.write(job.target, folder.origin(job, b""), images.read_image(job.source))
+            folder.write(job.target, folder.origin(job.source.read_bytes()), images.read_image(job.source))
 
 
 @pytest.fixture(scope="module")

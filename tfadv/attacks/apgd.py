@@ -6,7 +6,7 @@ from typing import Any, override
 import keras
 import tensorflow as tf
 
-from tfadv.attacks.base import Batch
+from tfadv.attacks.batch import Batch
 from tfadv.attacks.stepping import Stepping
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.core import arguments

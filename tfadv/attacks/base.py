@@ -4,15 +4,16 @@ import abc
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfadv import threats
+from tfadv.attacks.batch import Batch, check_epsilon, in_dtype_of
+from tfadv.attacks.saving import save_whole
 from tfadv.core import arguments, randomness
-from tfadv.core.tensors import require
 from tfadv.engine.loop import Outcome
 from tfadv.engine.tracing import Graph
 from tfadv.serving.export import export
@@ -22,28 +23,6 @@ from tfadv.threats.allowed import AllowedSet
 from tfadv.victims.victim import Victim
 
 _ASSIGNABLE = ("epsilon", "steps", "seed", "name", "trainable", "dtype")
-
-
-class Batch(NamedTuple):
-    """One call's checked arguments. Every tensor's first axis counts examples, and what was not given is `None`.
-
-    Attributes:
-        x: the inputs in float32; `dtype` is the one that they came in.
-        keys: decide each example's random numbers.
-        others: the model's other inputs.
-    """
-
-    x: tf.Tensor
-    dtype: tf.DType
-    epsilon: tf.Tensor
-    keys: tf.Tensor
-    others: dict[str, tf.Tensor]
-    region: Any = None
-    labels: Any = None
-    target: Any = None
-    level: Any = None
-    lengths: Any = None
-    start: Any = None
 
 
 class Attack(keras.layers.Layer, abc.ABC):
@@ -183,7 +162,7 @@ class Attack(keras.layers.Layer, abc.ABC):
 
         # A batch may turn out to be empty only when the graph runs, as a replica's share of the last one does.
         outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, lambda: Outcome.of(batch.x))
-        return outcome._replace(x=self._in_dtype_of(inputs, outcome.x))
+        return outcome._replace(x=in_dtype_of(inputs, outcome.x, self.value_range))
 
     @abc.abstractmethod
     def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
@@ -214,7 +193,8 @@ class Attack(keras.layers.Layer, abc.ABC):
                 f"Integers change by whole numbers, so epsilon={self.epsilon:g} allows {whole:g}.", stacklevel=2
             )
         epsilon = arguments.per_example("epsilon", self.epsilon if epsilon is None else epsilon, x, tf.float32)
-        self._check_epsilon(epsilon, x, inputs.dtype)
+        check_epsilon(epsilon, x, inputs.dtype, self.grid(x.shape.rank, inputs.dtype))
+        self.threat.check_epsilon(epsilon, ranges.width(self.value_range))
 
         seeds = arguments.per_example("seed", tf.constant(self.seed, tf.int64) if seed is None else seed, x, tf.int64)
         if training:
@@ -281,6 +261,13 @@ class Attack(keras.layers.Layer, abc.ABC):
     def forget_traces(self) -> None:
         self._graph = Graph(self.perturb, any_size=self.takes_any_size)
 
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+        """Writes a `.keras` model whose only layer is this attack. A refused save leaves the old file whole."""
+        self.save_own_variables({})  # This refuses a held function by its name, before Keras fails to write it as JSON.
+        model = keras.Sequential([self])
+        model.built = True  # The model has no weights to build, and takes whatever the attack takes.
+        save_whole(model.save, filepath, overwrite)
+
     def export(
         self,
         filepath: str | os.PathLike[str],
@@ -331,47 +318,3 @@ class Attack(keras.layers.Layer, abc.ABC):
     def _revision(self, batch: Batch) -> object:
         """Changes whenever the user's network has changed in a way that this layer's traces do not follow."""
         return None
-
-    def _check_epsilon(self, epsilon: tf.Tensor, x: tf.Tensor, dtype: tf.DType) -> None:
-        require(tf.math.is_finite(epsilon) & (epsilon >= 0), "epsilon must be finite and at least 0, not {}.", epsilon)
-        self.threat.check_epsilon(epsilon, ranges.width(self.value_range))
-        smallest = tf.reduce_min(tf.where(epsilon > 0, epsilon, np.inf))
-        grid = self.grid(x.shape.rank, dtype)
-        if grid:
-            require(
-                smallest >= grid,
-                f"epsilon={{}} allows no change, since these {dtype.name} inputs are stored in steps of {grid:g}. It "
-                "is in the input's own units: 8/255 on images in 0..1 is 8 on images in 0..255.",
-                smallest,
-            )
-        if dtype.size >= 4 and dtype != tf.float32:
-            # float32 holds whole numbers up to 2**24, and others to about one part in 2**23.
-            most = tf.reduce_max(tf.abs(x))
-            require(
-                most < 2**24 if dtype.is_integer else most * 2**-23 <= smallest / 100,
-                f"Attacks compute in float32, which cannot keep epsilon={{}} on {dtype.name} inputs as large as {{}}. "
-                "Subtract an offset from the inputs, and add it back in the model or with preprocess=.",
-                smallest,
-                most,
-            )
-
-    def _in_dtype_of(self, inputs: tf.Tensor, adversarial: tf.Tensor) -> tf.Tensor:
-        adversarial, dtype = tf.ensure_shape(adversarial, inputs.shape), inputs.dtype
-        if dtype.is_integer:
-            return tf.cast(adversarial, dtype)
-        # For the layers before this one the change is a constant, so their gradient passes through.
-        if dtype == tf.float64:  # The change is added to the inputs themselves, whose last digits float32 dropped.
-            x, (low, high) = tf.stop_gradient(tf.cast(inputs, tf.float32)), self._bounds
-            moved = tf.clip_by_value(inputs + tf.cast(adversarial - x, dtype), low, high)
-            return tf.where(adversarial == x, inputs, moved)
-        return tf.cast(adversarial, dtype) + (inputs - tf.stop_gradient(inputs))
-
-
-def save_arrays(store: Any, arrays: Sequence[np.ndarray]) -> None:
-    """Writes the weights of a network that Keras does not track into a layer's part of a `.keras` file."""
-    for index, array in enumerate(arrays):
-        store[str(index)] = array
-
-
-def load_arrays(store: Any) -> list[np.ndarray]:
-    return [np.asarray(store[str(index)]) for index in range(len(store.keys()))]

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack, Batch
+from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import Batch
 from tfadv.attacks.stepping import Stepping
 from tfadv.core import randomness
 from tfadv.engine import hardware

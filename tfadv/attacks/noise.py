@@ -5,7 +5,8 @@ from typing import Any, override
 import keras
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack, Batch
+from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import Batch
 from tfadv.core import randomness
 from tfadv.engine.loop import Outcome
 

@@ -10,7 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack, Batch, load_arrays, save_arrays
+from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import Batch
+from tfadv.attacks.saving import load_arrays, save_arrays
 from tfadv.attacks.stepping import Stepping
 from tfadv.core import arguments
 from tfadv.core.tensors import in_chunks, require

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Self, override
 import numpy as np
 import tensorflow as tf
 
-from tfadv.attacks.base import Attack, Batch, load_arrays, save_arrays
+from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import Batch
+from tfadv.attacks.saving import load_arrays, save_arrays
 from tfadv.attacks.stepping import Stepping
 from tfadv.core import arguments
 from tfadv.core.tensors import choose, in_chunks, require, take

@@ -11,6 +11,14 @@ from tfadv.core.tensors import refusal
 _TRACING = threading.RLock()  # Keras's layers are not safe to trace from several threads.
 
 
+def concrete(function: Any, *args: Any) -> Any:
+    """Traces a `tf.function` for these arguments or specs."""
+    # An error inside `tf.map_fn` leaves a setting on the variable scope, after which `strategy.scope()` fails.
+    # Entering the scope again makes a copy of it, which takes the damage.
+    with _TRACING, tf.compat.v1.variable_scope(tf.compat.v1.get_variable_scope(), auxiliary_name_scope=False):
+        return function.get_concrete_function(*args)
+
+
 class Graph:
     """A `tf.function` that serves every batch size with one trace, and is hidden from Keras's tracking.
 
@@ -45,7 +53,7 @@ class Graph:
         shapes = [old.most_specific_compatible_shape(new) for old, new in zip(known, shapes, strict=True)]
         if trace is None or shapes != known:
             specs = [tf.TensorSpec(s, x.dtype) if tf.is_tensor(x) else x for x, s in zip(leaves, shapes, strict=True)]
-            trace = self._trace(tf.nest.pack_sequence_as(args, specs))
+            trace = concrete(self._function, *tf.nest.pack_sequence_as(args, specs))
             self._traces[kind] = shapes, trace
         try:
             return trace(*args)
@@ -58,13 +66,6 @@ class Graph:
         self._function = tf.function(self._python_function, jit_compile=self._xla or None, autograph=False)
         self._traces: dict[str, tuple[list[tf.TensorShape], Any]] = {}
         self._revision = revision
-
-    def _trace(self, specs: Any) -> Any:
-        # An error inside `tf.map_fn` leaves a setting on the variable scope, after which `strategy.scope()` fails.
-        # Entering the scope again makes a copy of it, which takes the damage.
-        scope = tf.compat.v1.get_variable_scope()
-        with _TRACING, tf.compat.v1.variable_scope(scope, auxiliary_name_scope=False):
-            return self._function.get_concrete_function(*specs)
 
     def _kind(self, x: Any) -> Any:
         """What two arguments must have in common to share a trace."""

@@ -1,17 +1,12 @@
 """What the generator and adversarial training share: steps that follow the model, and saving that loses no file."""
 
-import contextlib
 import functools
 import operator
-import os
-import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, override
 
 from tfadv.attacks.base import Attack
-from tfadv.io.files import atomic_write
+from tfadv.attacks.saving import save_whole
 from tfadv.victims.graph.keras_internals import TrainerHooks, all_layers
 
 
@@ -54,12 +49,12 @@ class AttackModel(TrainerHooks):
     def save(self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any) -> None:
         """As in Keras, but a save that is refused or fails leaves the old file whole."""
         self.save_own_variables({})  # This refuses a held function by its name, before Keras fails to write it as JSON.
-        _save_whole(functools.partial(super().save, zipped=zipped, **kwargs), filepath, overwrite)
+        save_whole(functools.partial(super().save, zipped=zipped, **kwargs), filepath, overwrite)
 
     @override
     def save_weights(self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None) -> None:
         """As in Keras, but a save that is refused or fails leaves the old file whole."""
-        _save_whole(functools.partial(super().save_weights, max_shard_size=max_shard_size), filepath, overwrite)
+        save_whole(functools.partial(super().save_weights, max_shard_size=max_shard_size), filepath, overwrite)
 
     def _follow(self, name: str, make: Callable[[bool], Any], force: bool) -> None:
         """Sets Keras's step function `name` to one that is traced again after a setting has been assigned."""
@@ -88,23 +83,3 @@ def _attributes(parts: list[Any]) -> list[Any]:
     layers = [layer for part in parts for layer in all_layers(part)]
     public = [value for layer in layers for name, value in vars(layer).items() if not name.startswith("_")]
     return [*public, *(layer.trainable for layer in layers)]
-
-
-def _save_whole(save: Callable[[Any, bool], None], filepath: Any, overwrite: bool) -> None:
-    """Keras empties its file before it asks the layers for their state, so it is given a scratch folder to write in."""
-    if "://" in str(filepath):  # Keras uploads to a remote path only what it has finished.
-        return save(filepath, overwrite)
-    path = Path(filepath)
-    if not overwrite and path.exists() and input(f"{path} exists. Overwrite it? [y/n] ").strip().lower() != "y":
-        return
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as replacements:
-        save(os.path.join(scratch, path.name), True)
-        for new in filter(Path.is_file, Path(scratch).rglob("*")):  # Shards and `zipped=False` make several files.
-            target = (path.parent / new.relative_to(scratch)).resolve()
-            file = replacements.enter_context(atomic_write(target))
-            if target.exists():
-                target.open("r+b").close()  # This refuses a read-only file, which a rename would replace.
-                shutil.copymode(target, file.name)
-            with new.open("rb") as source:
-                shutil.copyfileobj(source, file)
-            file.flush()

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tfadv.attacks.base import Attack, Batch
+from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import Batch
 from tfadv.attacks.nrdm import NRDM
 from tfadv.core import arguments
 from tfadv.core.tensors import unit_length
@@ -77,6 +78,8 @@ class Generator(Attack, AttackModel):
         mark_higher_as_better(self.score)
         self.compile(keras.optimizers.Adam(_LEARNING_RATE, beta_2=0.99))
         self.optimizer.build(self.trainable_weights)
+
+    save = AttackModel.save  # type: ignore[assignment]  # A generator is a model itself, and needs none around it.
 
     @property
     def metrics(self) -> list[keras.Metric]:

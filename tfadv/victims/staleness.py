@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.core.tensors import take
+from tfadv.engine.tracing import concrete
 
 # A trace and an eager call may order their sums differently. Answers within this share of the largest count as equal.
 _ROUNDING = 1e-4
@@ -32,7 +33,7 @@ class Revision:
         # A model may be saturated on real examples, so the second input is the batch's mean, blended with noise.
         noise = tf.random.stateless_uniform(x.shape[1:], (0, 0), tf.reduce_min(x), tf.reduce_max(x))
         self._inputs = tf.stack([x[0], 0.75 * tf.reduce_mean(x, 0) + 0.25 * noise]), take(others, tf.zeros(2, tf.int32))
-        self._trace = tf.function(traced, autograph=False).get_concrete_function(*self._inputs)
+        self._trace = concrete(tf.function(traced, autograph=False), *self._inputs)
         self._functions, self._tolerance = (traced, eager), max(tolerance, _ROUNDING)
 
     def current(self) -> "Revision":

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfadv.core.arguments import restore
 from tfadv.core.tensors import take
+from tfadv.engine.tracing import concrete
 from tfadv.victims import keras_models, outputs
 from tfadv.victims.conventions import Convention, convention
 from tfadv.victims.graph import inlining, keras_internals, operations
@@ -165,7 +166,7 @@ class Victim:
     def classes(self, x: tf.Tensor) -> int | None:
         """The number of classes or joints that the model scores on such an input; `None` if it does not tell."""
         self.prepare(x)
-        found = tf.function(self, autograph=False).get_concrete_function(x).structured_outputs
+        found = concrete(tf.function(self, autograph=False), x).structured_outputs
         if isinstance(found, dict):
             return None if "classes" in found else found["scores"].shape[-1]
         return found.shape[-1] if found.shape.rank > 1 else 1
@@ -246,9 +247,9 @@ class Victim:
             tracers = self._tracers.setdefault(Victim if self._is_snapshot else operations.outermost_graph(), tracers)
         plain, with_autograph = tracers
         try:
-            trace = plain.get_concrete_function(x, others)
+            trace = concrete(plain, x, others)
         except tf.errors.OperatorNotAllowedInGraphError:  # The model branches or loops on a tensor.
-            trace = with_autograph.get_concrete_function(x, others)
+            trace = concrete(with_autograph, x, others)
         self._writes_weights = inlining.writes_weights(trace)
         return trace
 
