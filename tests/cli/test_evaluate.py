@@ -1,6 +1,7 @@
 """The commands that take a model, on one that tells dark images from light ones."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,8 +42,24 @@ def test_the_real_command_reports_and_gates():
     assert [one["name"] for one in results()["classes"]] == ["dark", "light"]
 
 
+def test_a_gate_passes_on_enough_examples():
+    shutil.copytree("photos/dark", "photos/dark/more")
+    shutil.copytree("photos/light", "photos/light/more")
+    assert [main([*EVALUATE, "--epsilon", "0.012", "--fail-under", level]) for level in ("0.5", "0.7")] == [0, 1]
+
+
+def test_a_rerun_refuses_another_model_with_the_same_settings(capsys):
+    command = ["attack", "photos", "--model", "model.keras", "--value-range", "0", "1", "--steps", "1", "--out", "out"]
+    assert main(command) == main(command) == 0
+    model = keras.saving.load_model("model.keras")
+    model.set_weights([np.ones((192, 1)), np.float32([-95])])
+    model.save("model.keras")
+    assert main(command) == 2 and "this model did not give" in capsys.readouterr().err
+
+
 def test_named_attacks_a_limit_and_a_comparison(capsys):
-    assert main([*EVALUATE, "--epsilon", "0.012", "--attack", "I-FGSM", "--fail-under", "0.75"]) == 0
+    assert main([*EVALUATE, "--epsilon", "0.012", "--attack", "I-FGSM", "--fail-under", "0.75"]) == 1
+    assert "may be weaker than the default set" in capsys.readouterr().err
     assert results()["worst_case"]["top1"]["value"] == 0.75
     Path("report").rename("before")
     assert main([*EVALUATE, "--epsilon", "0.012", "--attack", "fgsm", "--limit", "3"]) == 0

@@ -58,7 +58,8 @@ def test_speech_is_scored_as_saved_and_can_be_heard(tmp_path):
     clips = [np.int16(clip) / 2**15 for clip in ([4000, 0, -4000, 0], [0, 20000, 0, -20000, 20000, 0])]
     task, options = Speech(["-", "A", "B", " "]), {"out": tmp_path, "save_examples": True, "attacks": ["houdini"]}
     report = tfadv.evaluate(model, (clips, ["AB", "ABA"]), task, epsilon=0.04, value_range=(-1, 1), **options)
-    assert (report.clean, report.worst_case) == (0, 0.5) and report.meets(0.5) and not report.meets(0.4)
+    assert (report.clean, report.worst_case) == (0, 0.5)
+    assert "misses" in report.why_not(0.4) and "misses" not in report.why_not(0.5)
     (path,) = saved(tmp_path).values()
     assert tfadv.Scorer(model, task)(tfadv.audio.read_audio(path)[None], ["AB"])["wer"] == 1
     assert (tmp_path / "index.html").read_text().count("<audio controls") == 2

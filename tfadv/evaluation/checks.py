@@ -239,9 +239,9 @@ def _fallbacks(findings: Findings) -> Fallbacks:
 
 
 def _fall_back(findings: Findings, rows: np.ndarray) -> None:
-    adaptive, averaging, square = _fallbacks(findings)
+    adaptive, targeted, averaging, square = _fallbacks(findings)
     # Square needs repeatable scores, so a random model gets averaged gradients.
-    for attack in (adaptive, averaging if findings.is_random else square):
+    for attack in (adaptive, averaging) if findings.is_random else (adaptive, targeted, square):
         if len(left := rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]):
             findings.attack(attack, left)
 

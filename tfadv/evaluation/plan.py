@@ -132,9 +132,14 @@ class PlannedAttack:
 
 
 class Fallbacks(NamedTuple):
-    """The attacks that hidden gradients do not stop. A random model gets `averaging` in place of `square`."""
+    """The attacks that hidden gradients do not stop.
+
+    `adaptive` ascends the training loss, and `adaptive_targeted` aims at classes or at the metric. A random model gets
+    `averaging` in place of the latter and of `square`.
+    """
 
     adaptive: PlannedAttack
+    adaptive_targeted: PlannedAttack
     averaging: PlannedAttack
     square: PlannedAttack
 

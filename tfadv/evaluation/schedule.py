@@ -39,13 +39,15 @@ def default_set(victim: Victim, task: Any, metrics: Sequence[str], settings: dic
 
 def fallbacks(victim: Victim, task: Task, settings: dict[str, Any], plan: Callable[..., PlannedAttack]) -> Fallbacks:
     """The attacks that run after a check has failed. `plan` takes a title, a layer and flags of `PlannedAttack`."""
-    steps, queries = (100, 5000) if task.picks_one_class else (30, 500)
+    default = default_set(victim, task, (), settings)
     # Random answers mislead APGD's choice of steps. A fixed schedule with momentum averages them out.
-    steady = PGD(victim, task, steps=steps, relative_step=(0.5, 0.02), momentum=0.75, **settings)
+    steady = PGD(victim, task, steps=default["APGD"].steps, relative_step=(0.5, 0.02), momentum=0.75, **settings)
+    targeted = "targeted APGD" if task.picks_one_class else "Houdini"
     return Fallbacks(
-        plan("adaptive APGD", APGD(victim, task, steps=steps, **settings), adaptive=True),
+        plan("adaptive APGD", default["APGD"], adaptive=True),
+        plan(f"adaptive {targeted}", default[targeted], adaptive=True),
         plan("adaptive PGD", steady, adaptive=True),
-        plan("Square", Square(victim, task, steps=queries, **settings), warm_start=True),
+        plan("Square", Square(victim, task, steps=5000 if task.picks_one_class else 500, **settings), warm_start=True),
     )
 
 
