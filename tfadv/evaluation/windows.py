@@ -206,6 +206,8 @@ class Stream:
             return True
         if self.victim.input_shape is not None:
             return shape.rank > len(self.victim.input_shape)
+        if label.rank == 1 and label[0] and all(np.sum(tf.nest.flatten(y)[0]) == 1 for _, y in data.take(16)):
+            return False  # These are one-hot labels, and not batches of class indices.
         if self.task.spatial_labels and shape.rank >= 3:
             return shape.rank > 3
         return shape.rank > 1 and shape[:1].is_compatible_with(label[:1]) and (shape[0] is None) == (label[0] is None)
