@@ -84,7 +84,7 @@ class Findings:
         rows, batch_size = known.rows[np.argsort(known.margin)], min(self.model.scorer.batch_size, len(known.rows))
         batch_size = max(batch_size // 8, 1) if batch_size > 1 else 2
         # A few small examples are asked about several times, so that rare luck shows too.
-        passes = np.clip(min(256 // len(rows), _ASKED_AGAIN_VALUES // (4 * size * len(rows))), 1, 8)
+        passes = np.clip(min(128 // len(rows), _ASKED_AGAIN_VALUES // (64 * size * len(rows))), 1, 4)
         again = [self._score_once(rows, inputs, batch_size) for _ in range(passes)]
         if all(_same(known, one, _SAME_BATCH_TOLERANCE) for one in again):
             return
