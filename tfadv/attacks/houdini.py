@@ -16,7 +16,7 @@ from tfadv.tasks import Task
 
 # These are sigma on the first step and on the last, as a share of the gaps that the attack has yet to close.
 _FIRST_SIGMA, _LAST_SIGMA = 1.0, 0.3
-# A unit that is already won needs attention only when it is about to slip back.
+# A unit that the attack has won gets this share of sigma, so its gradient is large only near the boundary.
 _WON_SIGMA = 1 / 3
 
 
@@ -64,7 +64,7 @@ class Houdini(WhiteBox):
     @override
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
         gap, loss = self.task.terms(outputs, labels, targeted)
-        lead = -gap if targeted else gap  # Positive where the attacker has won. Phi(-z) is 1 - Phi(z).
+        lead = -gap if targeted else gap  # The lead is positive where the attacker has won.
         if self._sigma is not None:
             return houdini(lead, loss, self._sigma, rescale=True)
         remaining = tf.where(lead <= 0, loss, 0.0)

@@ -93,7 +93,8 @@ class EOT(PGD):
         self, model: Any, task: Task | None = None, *, transform: Any = None, samples: int = 10, **kwargs: Any
     ) -> None:
         super().__init__(model, task, **kwargs)
-        self._transform = None if transform is None else Victim(transform)  # Keras does not track a victim.
+        # Inside a `Victim`, the transform's weights do not become this layer's.
+        self._transform = None if transform is None else Victim(transform)
         self._samples = arguments.whole_number("samples", samples, 1)
 
     def get_config(self) -> dict[str, Any]:

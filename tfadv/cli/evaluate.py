@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         victim = options.build_victim(args)
         victims = {source: load_model(source, trust=args.trust) for source in args.victim}
         attacks = args.attack and [options.load_attack(a, args.trust) if options.is_file(a) else a for a in args.attack]
-    if len({Path(source).name for source in victims}) == len(victims):  # Keep folders out of the report.
+    if len({Path(source).name for source in victims}) == len(victims):  # The report should not show folders.
         victims = {Path(source).name: model for source, model in victims.items()}
     for attack in attacks or ():
         if not isinstance(attack, str):

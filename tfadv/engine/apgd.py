@@ -8,9 +8,9 @@ import tensorflow as tf
 from tfadv.core.tensors import choose, expand_like
 from tfadv.engine.updates import Step, Update
 
-_CHECKPOINTS = (0.0, 0.22, 0.41, 0.57, 0.7, 0.8, 0.87, 0.93, 0.99)  # Shares of the run.
-_RISING = 0.75  # The share of steps between two checkpoints that must raise the score.
-_NEW = 0.75  # The weight of the new step, beside that of the last.
+_CHECKPOINTS = (0.0, 0.22, 0.41, 0.57, 0.7, 0.8, 0.87, 0.93, 0.99)  # These are shares of the run.
+_RISING = 0.75  # This share of the steps between two checkpoints must raise the score.
+_NEW = 0.75  # The new step has this weight, and the previous one has the rest.
 
 
 class _Point(NamedTuple):

@@ -63,7 +63,7 @@ class Team:
         if len(self._own) == self._size:
             return None
         own = message()
-        words = np.frombuffer(own + bytes(-len(own) % 4), np.int32)  # Collectives do not carry bytes.
+        words = np.frombuffer(own + bytes(-len(own) % 4), np.int32)  # TensorFlow cannot gather uint8.
 
         def gathered(values: np.ndarray) -> np.ndarray:
             parts = self.strategy.experimental_distribute_values_from_function(
@@ -71,7 +71,7 @@ class Team:
             )
             return self.strategy.gather(parts, 0).numpy()
 
-        # A worker's other devices send only the leading 0: a message of no length.
+        # Each message is its length and then its words. A worker's other devices send only a length of 0.
         stream, messages = gathered(np.concatenate([[0, len(own)], words], dtype=np.int32)), []
         while len(stream):
             size, stream = int(stream[0]), stream[1:]

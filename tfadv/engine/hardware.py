@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfadv.core.tensors import take
 
-# Pixels that the feature network sees at once. On a CPU, more than one photo's activations no longer fit the cache.
+# The feature network sees this many pixels at once. A CPU's cache holds the activations of only one photo.
 _CPU_PIXELS = 160 * 160
 _GPU_PIXELS = 64 * 300 * 300
 
@@ -24,7 +24,7 @@ class Device(enum.Enum):
 
     CPU = "cpu"
     GPU = "gpu"
-    SERVER = "server"  # A CPU that has no XLA, as in TF Serving.
+    SERVER = "server"  # This is a CPU without XLA, as in TF Serving.
 
     @property
     def xla(self) -> bool:
@@ -42,7 +42,7 @@ class Device(enum.Enum):
 
     def chunk_size(self, examples: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
         """How many examples of `pixels` pixels to run together. XLA compiles once for each answer."""
-        if self is not Device.GPU:  # Independent of `examples`, so that batching cannot change a single bit.
+        if self is not Device.GPU:  # A CPU ignores `examples`, so that batching cannot change a result.
             return tf.clip_by_value(_CPU_PIXELS // pixels, 1, 8)
         powers = tf.constant([2**power for power in range(16)])
         return tf.minimum(tf.reduce_min(tf.where(powers >= examples, powers, 2**15)), _GPU_PIXELS // pixels + 1)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfadv.core.tensors import choose
 from tfadv.threats.allowed import AllowedSet
 
-# The share by which the budget changes on the first step and on the last.
+# The budget changes by these shares on the first step and on the last.
 _FIRST_RATE, _LAST_RATE = 0.3, 0.02
 
 

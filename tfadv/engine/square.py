@@ -10,7 +10,8 @@ from tfadv.core.tensors import axis_size, choose, expand_like
 from tfadv.engine.updates import Step, Update
 from tfadv.threats.allowed import AllowedSet
 
-_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # The shares of the run at which the window halves.
+# The window halves after each of these shares of the run.
+_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
 class _Kept(NamedTuple):
@@ -32,7 +33,8 @@ def square(first_share: float) -> Update:
         return _Kept(x, tf.fill(tf.shape(x)[:1], -float("inf")))
 
     def apply(_: tf.Tensor, kept: _Kept, step: Step) -> tuple[tf.Tensor, _Kept]:
-        kept = choose(step.score >= kept.score, _Kept(step.x, step.score), kept)  # Ties let it wander across a plateau.
+        # Accepting ties lets the search cross a plateau.
+        kept = choose(step.score >= kept.score, _Kept(step.x, step.score), kept)
         share = first_share / 2 ** tf.reduce_sum(tf.cast(step.progress > _HALVINGS, tf.float32))
         allowed = step.allowed
         change = allowed.threat.redraw(kept.x - allowed.clean, _window(step, share), share, allowed.epsilon)

@@ -42,7 +42,7 @@ def _unfused_smooth(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.T
     batch, height, width, _ = tf.unstack(tf.shape(x))
     rows, columns = height // 2, width // 2
 
-    # One gather of whole pixels: without XLA, a broadcast and a pad would each pass over the tensor.
+    # One gather does the work of a broadcast and a pad, which without XLA would each pass over the tensor.
     def backward(upstream: tf.Tensor) -> tf.Tensor:
         places = tf.range(batch)[:, None, None] * rows + (tf.range(height) // 2)[:, None]
         places = places * columns + tf.range(width) // 2

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-_POINTS = (0, 1, -1, 2, -2, 0.5)  # Where the polynomials are evaluated, beside infinity.
+_POINTS = (0, 1, -1, 2, -2, 0.5)  # The polynomials are evaluated at these points and at infinity.
 _STRIP_VALUES = 1_200_000  # The transformed tiles of this many activations fit the cache.
 
 
@@ -94,7 +94,8 @@ def _by_slices(tile: int, strip_values: int | None, x: tf.Tensor, filters: tf.Te
 
     def strip(index: tf.Tensor | int) -> tf.Tensor:
         y = tf.slice(x, [0, index * rows * tile, 0, 0], [batch, rows * tile + 2, padded_width + 2, channels_in])
-        for _ in range(2):  # Along the width; then, with the new axis in front, along the height.
+        # The transform runs along the width first, which puts a new axis in front, and then along the height.
+        for _ in range(2):
             y = _mix(matrices.input, [y[:, :, start : start + 1 - span or None : tile] for start in range(span)])
         y = tf.reshape(y, [span**2, -1, channels_in]) @ filters
         y = tf.reshape(y, [span, span, batch, rows, columns, channels_out])

@@ -69,7 +69,7 @@ def _decode(file: tf.Tensor, shape: tf.TensorShape) -> tuple[tf.Tensor, tf.Tenso
     image = after_checks(image)
     colours = tf.where(channels < 3, 1, 3)
     pixels = tf.ensure_shape(tf.gather(image, tf.range(3) % colours, axis=-1), [None, None, 3])
-    if shape[-1] == 1:  # Pillow's weights, which leave grey as it is.
+    if shape[-1] == 1:  # These are Pillow's weights, which leave grey as it is.
         grey = tf.reduce_sum(tf.cast(pixels, tf.float32) * [0.299, 0.587, 0.114], -1, keepdims=True)
         pixels = tf.saturate_cast(tf.round(grey), tf.uint8)
     return tf.ensure_shape(pixels, shape), image[..., colours:]

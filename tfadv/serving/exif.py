@@ -2,8 +2,9 @@
 
 import tensorflow as tf
 
-_HEAD = 2**18  # The bytes that are searched. A JPEG may have other segments before this one.
-_MARKS = (b"Exif\0\0II*\0", b"Exif\0\0MM\0*", b"eXIfII*\0", b"eXIfMM\0*")  # A JPEG's and a PNG's, in both byte orders.
+_HEAD = 2**18  # This many bytes are searched, since a JPEG may have other segments before the EXIF one.
+# These mark EXIF in a JPEG and a PNG, in both byte orders.
+_MARKS = (b"Exif\0\0II*\0", b"Exif\0\0MM\0*", b"eXIfII*\0", b"eXIfMM\0*")
 _TAG, _ENTRY = 0x0112, 12
 
 

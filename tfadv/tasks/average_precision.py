@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfadv.tasks.boxes import Detections, Truths, front, overlap, pick, resized
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
-PER_CLASS = 100  # The detections that count, for each image and class.
+PER_CLASS = 100  # COCO counts this many detections for each image and class.
 
 _RECALLS = np.linspace(0, 1, 101)
 _DIGITS = 3 ** np.arange(len(THRESHOLDS), dtype=np.int32)
@@ -32,7 +32,7 @@ def record(found: Detections, truths: Truths, size: int) -> tf.Tensor:
 def _match(iou: tf.Tensor) -> tf.Tensor:
     """Lets each detection in turn claim the free true box that it fits best. Returns `(batch, found, thresholds)`."""
     batch, found, truths = tf.unstack(tf.shape(iou))
-    order = front(tf.reduce_max(iou, -1) >= THRESHOLDS[0])  # Only these few need a turn.
+    order = front(tf.reduce_max(iou, -1) >= THRESHOLDS[0])  # Only detections that overlap a true box need matching.
     iou = tf.gather(iou, order, batch_dims=1)[..., ::-1]  # Among equals, the last box wins.
 
     def claim(turn: tf.Tensor, owners: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -13,11 +13,11 @@ from tfadv.tasks.base import Terms
 from tfadv.tasks.boxes import Candidates, Truths, closeness, overlap
 from tfadv.tasks.choices import IMPOSSIBLE
 
-# mAP ranks a box against those of other images, at any score. So it meets several bars: logits, from the threshold.
+# mAP ranks boxes at any score, so each score is compared with several bars. These are logits relative to the threshold.
 _BARS = (-6.0, -3.0, 0.0, 3.0)
-_IOU_LOGITS = 20.0  # The logits that the whole range of IoU is worth.
-_FALSE_BOXES = 16  # How many of each class's best false boxes get terms.
-_SIZE_WEIGHT = 0.25  # What a wrong size counts against an anchor, beside a wrong centre.
+_IOU_LOGITS = 20.0  # An IoU that goes from 0 to 1 counts as this many logits.
+_FALSE_BOXES = 16  # This many of each class's best false boxes get terms.
+_SIZE_WEIGHT = 0.25  # In choosing an anchor, an error of size has this weight, and one of place has 1.
 
 
 class _Pairing(NamedTuple):
@@ -36,7 +36,7 @@ def anchored(clean: Candidates, labels: Truths, threshold: float) -> Truths:
 
     A candidate can learn to answer for a box only if it stays the same one from step to step.
     """
-    if clean.classes is not None:  # Final detections change places.
+    if clean.classes is not None:  # Final detections are sorted by score, so none can be anchored.
         return labels
     pairs = _pair(clean, labels, use_anchors=False)
     found = tf.reduce_any(pairs.matches & (tf.sigmoid(pairs.logits) >= threshold), -1)

@@ -19,8 +19,8 @@ class Truths(NamedTuple):
 
     boxes: tf.Tensor
     classes: tf.Tensor
-    crowd: tf.Tensor  # Whether the box holds many objects, so that it need not be found and excuses what lies in it.
-    anchors: Any = ()  # The candidate that is to find each box, if the model's keep their places.
+    crowd: tf.Tensor  # A crowd box need not be found, and detections inside it do not count as false.
+    anchors: Any = ()  # This is the candidate that should find each box. Final detections have none.
 
     @property
     def counted(self) -> tf.Tensor:

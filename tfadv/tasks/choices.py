@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tfadv.core.tensors import require
 
-IMPOSSIBLE = -1e30  # A score below every real one that still takes part in arithmetic.
+IMPOSSIBLE = -1e30  # This score is below every real one, but finite, so that sums with it are not NaN.
 
 
 def two_classes(binary_logits: tf.Tensor) -> tf.Tensor:

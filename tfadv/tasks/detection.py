@@ -70,7 +70,7 @@ class Detection(Task):
         _check_layout(outputs)
         boxes, scores = (tf.cast(outputs[name], tf.float32) for name in ("boxes", "scores"))
         logits, classes = box_logits(scores), None
-        if scores.shape.rank == 2:  # One more row of padding, so that there is a row even if nothing is found.
+        if scores.shape.rank == 2:  # A row of padding is added, so that there is one even if nothing is found.
             size = tf.shape(scores)[1] + 1
             classes = resized(tf.cast(outputs["classes"], tf.int32), size, -1)
             boxes, scores, logits = (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 type Names = Sequence[str] | None
 
 _GOLDEN = 0.618034  # Steps of this share of the colour circle keep any run of hues far apart.
-_SHADES = ((0.9, 1.0), (1.0, 0.55), (0.4, 1.0))  # Saturation and brightness, which change before hues recur.
+_SHADES = ((0.9, 1.0), (1.0, 0.55), (0.4, 1.0))  # Saturation and brightness change too, so that similar hues differ.
 _LISTED = 6
 
 

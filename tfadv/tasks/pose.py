@@ -16,7 +16,7 @@ from tfadv.tasks.base import Task, Terms, shares
 from tfadv.tasks.choices import IMPOSSIBLE
 from tfadv.victims.graph.logits import Model, before_activation
 
-# Chains of joints in LSP, MPII and COCO, by the number of joints.
+# These are the chains of joints in LSP, MPII and COCO, by the number of joints.
 _CHAINS = {
     14: ((0, 1, 2, 3, 4, 5), (6, 7, 8, 12, 9, 10, 11), (2, 8), (3, 9), (12, 13)),
     16: ((0, 1, 2, 6, 3, 4, 5), (10, 11, 12, 7, 13, 14, 15), (6, 7, 8, 9)),

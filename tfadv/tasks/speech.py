@@ -51,7 +51,7 @@ class Speech(Task):
     def __post_init__(self) -> None:
         check_metric(self.metric, ("wer", "cer"))
         vocabulary: Any = self.vocabulary
-        if isinstance(vocabulary, dict):  # A tokeniser's table from token to index.
+        if isinstance(vocabulary, dict):  # A tokeniser maps each token to its index.
             vocabulary = sorted(vocabulary, key=vocabulary.__getitem__)
         object.__setattr__(self, "vocabulary", tuple(map(str, vocabulary)))
         if sum(len(token) > 1 and token[0] not in "<[" for token in self.vocabulary) > 1:  # One may be the blank.
@@ -136,7 +136,8 @@ class Speech(Task):
         aligned = tf.argmax(posterior, -1, tf.int32)
         right, wrong = choices.split(outputs, aligned)
 
-        # A blank as rival would at most delete. Other tokens also insert, and a space inside a word makes two errors.
+        # A blank can at most delete a letter, so it is no rival. Another token inserts one, and a space inside a word
+        # makes two word errors.
         alphabet = self._alphabet(outputs)
         rival = tf.reduce_max(tf.gather(wrong, [index for index, token in enumerate(alphabet) if token], axis=-1), -1)
         if " " not in alphabet or self.metric == "cer":

@@ -143,7 +143,7 @@ def _torch(module: Any) -> Convention:
 def _function(function: Any) -> Convention:
     try:
         parameters = dict(inspect.signature(function).parameters)
-    except ValueError:  # Some built-in functions do not tell.
+    except ValueError:  # Some built-in functions have no signature.
         parameters = {}
     mode = {"training": False} if parameters.pop("training", None) else {}
     required = [

@@ -93,7 +93,8 @@ def _saved_model(path: Path, name: str | None, trust: bool) -> Any:
         raise ValueError(f"{path} holds operations that use files or call Python: {', '.join(found)}. {_TRUST}")
     try:
         loaded = tf.saved_model.load(str(path))
-    except (tf.errors.DataLossError, tf.errors.OutOfRangeError, IndexError) as error:  # A short read raises the last.
+    # A truncated file can raise IndexError.
+    except (tf.errors.DataLossError, tf.errors.OutOfRangeError, IndexError) as error:
         raise ValueError(f"The variables of {path} are truncated or damaged: {error}") from error
     model = (
         loaded if name is None and callable(loaded) and not loaded.signatures else conventions.signature(loaded, name)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-type Outputs = Any  # A tensor, or a dict of "boxes", "scores" and perhaps "classes".
+type Outputs = Any  # Outputs are a tensor, or a dict of "boxes", "scores" and perhaps "classes".
 
 _OTHER_NAMES = {"labels": "classes", "confidence": "scores"}
 _PADDING = {"boxes": 0, "scores": 0, "classes": -1}

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfadv.victims.graph.logits import before_activation
 
-# Operations that only pick and move the values of their first input, and so can be applied to logits instead.
+# These operations only pick and move the values of their first input, so they can be applied to logits instead.
 _MOVES = ("Identity", "EnsureShape", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Slice", "StridedSlice", "Max")
 _PICKS = ("GatherV2", "GatherNd", "ConcatV2", "Pack")
 
