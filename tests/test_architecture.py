@@ -33,7 +33,8 @@ def test_imports_point_one_way():
         (str(path), name)
         for path, node in nodes(ast.Import | ast.ImportFrom)
         for name in imported(node)
-        if name.startswith("tfadv.") and name.split(".")[1] not in ORDER[: ORDER.index(path.parts[0]) + 1]
+        if name.startswith("tfadv.")
+        and name.split(".")[1] not in ["keras_setup", *ORDER[: ORDER.index(path.parts[0]) + 1]]
     ]
     assert not upward
 

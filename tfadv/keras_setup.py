@@ -39,7 +39,7 @@ class _NotYetImported:
 
 def register_when_keras_loads(names: Iterable[str]) -> None:
     """Makes `import tfadv` enough for Keras to load a file that holds one of the classes with these public names."""
-    paths = {name: f"tfadv:{name}" for name in names if name[0].isupper()}
+    paths = {name: f"tfadv:{name}" for name in names if name[0].isupper() and name not in ("Report", "Scorer")}
     paths["InstanceNormalization"] = "tfadv.victims.old_layers:InstanceNormalization"
 
     def register(keras: Any) -> None:

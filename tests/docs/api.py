@@ -18,6 +18,25 @@ from tfadv.report.results import Comparison
 PAGE = ROOT / "docs/api.md"
 # Other packages of tfadv import these from modules that have no `__all__`.
 INTERNAL = {"tfadv.audio.address", "tfadv.audio.encode", "tfadv.audio.is_16_bit", "tfadv.defenses.resolve"}
+# Other packages of tfadv call these methods, and users need not.
+INTERNAL_METHODS = {
+    "perturb",
+    "read_batch",
+    "allowed",
+    "grid",
+    "check_shape",
+    "input_shape",
+    "network_shape",
+    "source",
+    "objective_gradient",
+    "copy",
+    "copy_for_export",
+    "perturb_in_export",
+    "forget_traces",
+    "against",
+    "reach",
+    "victim_option",
+}
 # Not exported, but public docstrings and results refer to them.
 UNEXPORTED = (Attack, WhiteBox, Stepping, Recipe, Comparison)
 HEAD = """\
@@ -79,6 +98,8 @@ def members(cls):
     for name, member in vars(cls).items():
         inherited = [base for base in cls.__mro__[1:] if name in vars(base)]
         if (name.startswith("_") and name != "__call__") or any(map(is_ours, inherited)):
+            continue
+        if name in INTERNAL_METHODS or (cls, name) == (tfadv.Scorer, "score"):
             continue
         if isinstance(member, property) and (member.__doc__ or not inherited):
             yield name, member.__doc__

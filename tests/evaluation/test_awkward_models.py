@@ -37,6 +37,18 @@ def test_padding_stays(masked, rng):
     assert not tfadv.PGD(model, epsilon=0.05, **UNIT)(x, lengths=given).numpy()[x == 0].any()
 
 
+def test_a_masked_step_stays_masked_while_gradients_are_taken(rng):
+    lengths = np.arange(60) % 4 + 1
+    x = (rng.uniform(0.2, 0.8, (60, 5, 1)) * (np.arange(5) < lengths[:, None])[..., None]).astype("f")
+    model = keras.Sequential(
+        [keras.Input((5, 1)), layers.Masking(), layers.GlobalAveragePooling1D(), layers.Dense(1, "sigmoid")]
+    )
+    model.set_weights([np.ones((1, 1)), np.float32([-0.5])])
+    mean = x.sum((1, 2)) / lengths
+    report = tfadv.evaluate(model, (x, mean > 0.5), epsilon=0.05, curve=[], **UNIT)
+    assert report.attacks["Houdini"] == np.mean(np.abs(mean - 0.5) > 0.05) and report.status == "measured"
+
+
 def test_large_values_keep_the_budget_or_are_refused(rng):
     x = rng.uniform(1e6, 1e6 + 1, (8, 5, 1))
     attack = tfadv.PGD(summing(layers.Rescaling(1, -1e6)), epsilon=0.1, value_range=(1e6, 1e6 + 1), steps=3)
@@ -114,6 +126,7 @@ def test_the_checks_run_on_an_error_metric_in_any_unit(scale, linear):
         lambda x: scale * linear.model(misleading(x))[:, :1], data, AbsoluteError(), attacks="pgd", **BUDGET
     )
     assert report.status == "masked" and report.worst_case == pytest.approx(exact, rel=0.1)
+    assert f" to {report.worst_case:.4g}." in report.verdict
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_a_new_threat_is_evaluated_exactly_described_and_not_compared_with_anoth
     gain = np.maximum(weights[:, None, :] - weights[:, linear.y, None], 0).sum(0)
     assert report.worst_case == np.mean((logits - logits[np.arange(96), linear.y, None] + 0.03 * gain).max(1) <= 0)
     assert report.verdict.startswith("Within Brighter 0.03,") and report.status == "measured"
-    with pytest.raises(ValueError, match="differ in norm"):
+    with pytest.raises(ValueError, match="differ in threat"):
         tfadv.compare(report, tfadv.evaluate(linear.model, linear.data, attacks="noise", epsilon=0.03, **UNIT))
 
 
@@ -54,6 +54,24 @@ def test_a_new_threat_is_saved_exported_and_trained_against(linear, tmp_path):
     assert hardened.evaluate(*linear.data, verbose=0)[1] == pytest.approx(
         tfadv.Scorer(linear.model)(expected, linear.y)["top1"]
     )
+
+
+def test_a_threats_settings_are_saved_once_it_is_registered(linear, tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Weighted(Brighter):
+        weights: np.ndarray
+
+        def project(self, change, epsilon):
+            return super().project(change, epsilon) * self.weights
+
+    attack = tfadv.Noise(threat=Weighted(0.1, np.linspace(0, 1, 36, dtype="f").reshape(6, 6, 1)), **UNIT)
+    with pytest.raises(ValueError, match="register_keras_serializable"):
+        attack.save(tmp_path / "attack.keras")
+    keras.saving.register_keras_serializable("tests")(Weighted)
+    attack.save(tmp_path / "attack.keras")
+    (loaded,) = keras.saving.load_model(tmp_path / "attack.keras").layers
+    np.testing.assert_array_equal(loaded(linear.x), attack(linear.x))
+    assert loaded.norm == attack.norm and len(attack.norm) < 40
 
 
 @pytest.mark.parametrize(("threat", "norm"), [(Linf(0.03), "inf"), (L2(0.03), 2)])

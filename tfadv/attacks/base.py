@@ -20,6 +20,7 @@ from tfadv.serving.export import export
 from tfadv.tasks import Task
 from tfadv.threats import Threat, ranges, regions
 from tfadv.threats.allowed import AllowedSet
+from tfadv.victims.keras_models import check_registered
 from tfadv.victims.victim import Victim
 
 _ASSIGNABLE = ("epsilon", "steps", "seed", "name", "trainable", "dtype")
@@ -166,8 +167,7 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     @abc.abstractmethod
     def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
-        # This is the attack itself, which `run` traces.
-        ...
+        """The attack itself, in float32. `run` traces it."""
 
     def read_batch(
         self,
@@ -180,6 +180,7 @@ class Attack(keras.layers.Layer, abc.ABC):
         others: Mapping[str, Any] | None = None,
         **given: Any,
     ) -> Batch:
+        """Checks a call's arguments."""
         given = {name: value for name, value in given.items() if value is not None}
         if unknown := [name for name in given if name not in self.keywords]:
             raise TypeError(f"{type(self).__name__} takes no argument {unknown[0]!r}.")
@@ -215,50 +216,53 @@ class Attack(keras.layers.Layer, abc.ABC):
         )
 
     def allowed(self, batch: Batch) -> AllowedSet:
+        """The inputs that the attack may return for this batch."""
         grid = self.grid(batch.x.shape.rank, batch.dtype)
         return AllowedSet(self.threat, batch.x, batch.epsilon, self.value_range, batch.region, grid, batch.dtype)
 
     def grid(self, rank: int, dtype: tf.DType) -> float | None:
-        # This is the spacing of the values that a result will be stored in.
+        """The smallest step that a result can store: 1 for integers, the task's for audio, or else `None`."""
         return 1.0 if dtype.is_integer else self.task.grid(rank, self.value_range) if self.task else None
 
     def check_shape(self, inputs: tf.Tensor) -> None:
-        # A subclass refuses here the inputs that it cannot work on.
-        pass
+        """Refuses inputs that the attack cannot work on."""
 
     def input_shape(self) -> Sequence[int | None]:
-        # An export takes examples of this shape, unless it is given another.
+        """The shape of one example in an export, unless another is given."""
         is_grey = tuple(self.network_shape() or ())[-1:] == (1,) and np.size(self.value_range[0]) == 1
         return None, None, 1 if is_grey else 3
 
     def network_shape(self) -> Sequence[int | None] | None:
-        # The user's network that the attack holds takes examples of this shape.
+        """The shape of one example for the user's network, if the attack holds one that tells."""
         return self.victim.likely_input_shape if self.victim else None
 
     def source(self) -> str:
-        # A report says that the attack was built on this.
+        """What a report shows after "transfer from"."""
         return "an earlier fit"
 
     def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        # A generator learns from this: the gradient and the score of the attack's objective at `x`.
+        """The gradient and the score of the attack's objective at `x`, from which a generator learns."""
         raise ValueError(f"{type(self).__name__} has no gradient that a generator could learn from.")
 
     def copy(self) -> Self:
-        # The copy shares the networks, and has traces of its own. Python's `copy` would have Keras save and load it.
+        """A twin that shares the networks and has its own traces. Python's `copy` would have Keras save and load it."""
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         twin.forget_traces()
         return twin
 
     def copy_for_export(self) -> Self:
+        """A twin whose traces keep the shapes that they are given."""
         twin = self.copy()
         twin._graph = Graph(twin.perturb_in_export)
         return twin
 
     def perturb_in_export(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        """What an export traces in place of `perturb`."""
         return self.perturb(batch, steps)
 
     def forget_traces(self) -> None:
+        """Makes the next call trace the attack anew."""
         self._graph = Graph(self.perturb, any_size=self.takes_any_size)
 
     def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
@@ -292,6 +296,10 @@ class Attack(keras.layers.Layer, abc.ABC):
             raise ValueError(f'An attack can be exported only with format="tf_saved_model", not {format!r}.')
         export(self, filepath, input_signature, verbose=verbose is None or bool(verbose), **options)
 
+    def save_own_variables(self, store: Any) -> None:
+        if "threat" in self.threat.as_arguments():
+            check_registered(type(self.threat))
+
     def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
@@ -303,7 +311,7 @@ class Attack(keras.layers.Layer, abc.ABC):
         return {**super().get_config(), **self.threat.as_arguments(), **settings}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Assigning another setting would look as if it worked, and change nothing.
+        # Assigning another of the constructor's settings is refused, because the traced attack would ignore it.
         is_new = name not in _ASSIGNABLE and not name.startswith("_") and name not in self.__dict__
         if is_new and self.__dict__.get("_graph") and name in self._setting_names():
             raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")

@@ -88,6 +88,7 @@ class FFF(Attack):
         return {**super().get_config(), "model": None}
 
     def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
         self._ready(None)
         store["pattern"] = self._pattern
 

@@ -71,7 +71,8 @@ class Houdini(WhiteBox):
         scale = score_scale(lead, tf.where(tf.reduce_any(remaining > 0, -1, keepdims=True), remaining, loss))
         share = tf.where(lead > 0, _WON_SIGMA, 1.0)
         sigma = scale * (_FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress) * share
-        return houdini(lead, loss * share, sigma, rescale=True)  # `share` cancels in equation 9's factor 1 / sigma.
+        # The gradient is proportional to loss / sigma, so scaling both changes only its width.
+        return houdini(lead, loss * share, sigma, rescale=True)
 
     @override
     def search(self, objective: MetricObjective) -> Search:

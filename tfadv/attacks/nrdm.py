@@ -184,6 +184,7 @@ class NRDM(Attack):
         return cls(**{"preset": "paper", **config})
 
     def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
         save_arrays(store, self._features.get_weights())
 
     def load_own_variables(self, store: Any) -> None:

@@ -76,16 +76,17 @@ class WhiteBox(Attack):
         model: Any,
         task: Task | None = None,
         *,
-        random_start: bool,
-        keep_best: bool,
+        steps: int = 40,
+        random_start: bool = False,
+        keep_best: bool = True,
         restarts: int = 1,
         preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None,
         output: str | int | None = None,
         input: str | None = None,
         **kwargs: Any,
     ) -> None:
-        stepping = Stepping.take(kwargs, self.default_stepping(arguments.whole_number("steps", kwargs["steps"], 1)))
-        super().__init__(**kwargs)
+        stepping = Stepping.take(kwargs, self.default_stepping(arguments.whole_number("steps", steps, 1)))
+        super().__init__(steps=steps, **kwargs)
         self._victim = Victim.of(model, preprocess, output, input)
         self._task = resolve(task, self._victim.model)
         self._restarts = arguments.whole_number("restarts", restarts, 1)
@@ -107,7 +108,7 @@ class WhiteBox(Attack):
         """How often the attack runs on each example."""
         return self._restarts
 
-    # A subclass defines its attack by overriding some of the next four methods.
+    # A subclass must define `score`, and may override the three methods that follow it.
 
     @abc.abstractmethod
     def score(self, outputs: Any, labels: Any, targeted: bool, progress: tf.Tensor) -> tf.Tensor:
@@ -164,6 +165,7 @@ class WhiteBox(Attack):
 
     def _one_restart(self, batch: Batch, steps: tf.Tensor, number: tf.Tensor | int) -> Outcome:
         def run(batch: Batch) -> Outcome:
+            # Each restart shifts the keys, so that it draws other random numbers.
             keys = batch.keys + tf.cast(number, tf.int64) * [2**40, 0]
             goal = self._goal(batch) if self._keep_best or batch.level is not None else None
             return self._search_in_mode(batch, number).run(
@@ -198,13 +200,13 @@ class WhiteBox(Attack):
         return self.objective(batch.target is not None, 0).sign * batch.level
 
     def against(self, victim: Victim, mode: Mode) -> Self:
-        # This copy attacks `victim` in place of the attack's own. Its steps scale with a call's budget.
+        """A twin that attacks `victim` in this mode, and whose steps scale with a call's budget."""
         twin = self.copy()
         twin._victim, twin._mode, twin._stepping = victim, mode, self._stepping.relative_to(self.epsilon)
         return twin
 
     def reach(self) -> float:
-        # All steps together can go this share of epsilon.
+        """The sum of all step sizes, as a share of epsilon."""
         first, last = self._stepping.relative_to(self.epsilon).relative_step
         return float(np.linspace(first, last, self.steps).sum())
 
@@ -212,7 +214,7 @@ class WhiteBox(Attack):
     def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if not self.uses_gradients:
             return super().objective_gradient(batch, x, step)
-        halfway = Step(x, self.allowed(batch), batch.keys, step, 2 * step + 1)
+        halfway = Step(x, self.allowed(batch), batch.keys, step, 2 * step + 1)  # Its progress is one half.
         return self._search_in_mode(batch, 0).read_once(halfway, _objective_data(batch))[:2]
 
     @override
@@ -220,7 +222,7 @@ class WhiteBox(Attack):
         if shape := self.victim.input_shape or ((None,) if self.task.audio else None):
             return shape
         # Preprocessing seldom changes the shape. Where it does, or the model is a function, a past call tells.
-        behind, called = self.victim.model_input_shape, self._graph.first_shape
+        behind, called = self.victim.model_input_shape, self._graph.last_input_shape
         if called is not None and not (behind and called[1:].is_compatible_with(behind)):
             return tuple(called[1:])
         if behind:
@@ -240,6 +242,7 @@ class WhiteBox(Attack):
         return {**super().get_config(), **victim, "task": self.task, **search, **dataclasses.asdict(self._stepping)}
 
     def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
         check_registered(type(self.task))
         save_arrays(store, self.victim.get_weights())
 

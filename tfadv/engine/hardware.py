@@ -1,4 +1,4 @@
-"""How each device is compiled for. Other modules ask `Device`, and never look for hardware themselves.
+"""Which kernels and batch sizes suit each device. Other modules ask `Device`, and never look for hardware themselves.
 
 The loop itself always stays a graph `while_loop`: on a CPU, a convolution inside an XLA loop is many times slower.
 """

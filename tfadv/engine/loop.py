@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
         return cls(x, zeros, zeros > 0, zeros > 0, zeros > 0)
 
     def checked(self) -> tf.Tensor:
-        """Returns `x`. Examples without a gradient are an error, unless that would spoil the results of others."""
+        """Returns `x`. It raises if no example had the gradient that some needed, and warns if only some lacked it."""
         cause = f"gradient was zero or NaN on every step: the model quantises or saturates. {ADVICE}"
         any_gradient = tf.reduce_any(self.had_gradient)
         require(any_gradient | ~self.no_gradient, f"The {cause}", error=NoGradientError)
@@ -75,7 +75,7 @@ class Search:
     Attributes:
         stop_early: drop an example as soon as it is broken, and return that iterate. The objective's context must then
             have one row for each example.
-        nudge: take every gradient just beside the iterate. Otherwise that starts once one is infinite or NaN.
+        nudge: take gradients slightly away from 0 and the range's ends. If false, this starts once one is not finite.
     """
 
     objective: Objective

@@ -64,6 +64,10 @@ class Wrapper(Objective):
     inner: Objective
 
     @property
+    def follows_view(self) -> bool:
+        return self.inner.follows_view
+
+    @property
     def has_gradient(self) -> bool:
         return self.inner.has_gradient
 

@@ -14,7 +14,7 @@ _TRACING = threading.RLock()  # Keras's layers are not safe to trace from severa
 def concrete(function: Any, *args: Any) -> Any:
     """Traces a `tf.function` for these arguments or specs."""
     # An error inside `tf.map_fn` leaves a setting on the variable scope, after which `strategy.scope()` fails.
-    # Entering the scope again makes a copy of it, which takes the damage.
+    # Entering the scope again makes a copy of it, so that a failure leaves the original unchanged.
     with _TRACING, tf.compat.v1.variable_scope(tf.compat.v1.get_variable_scope(), auxiliary_name_scope=False):
         return function.get_concrete_function(*args)
 
@@ -37,7 +37,7 @@ class Graph:
         return self._function.experimental_get_tracing_count()
 
     @property
-    def first_shape(self) -> tf.TensorShape | None:
+    def last_input_shape(self) -> tf.TensorShape | None:
         """The first argument's shape in the latest trace."""
         return next((shapes[0] for shapes, _ in reversed(self._traces.values())), None)
 

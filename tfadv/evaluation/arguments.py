@@ -105,7 +105,7 @@ def read_threat(threat: Any, epsilon: Any, norm: Any, attacks: Mapping[Any, Any]
         layers = [given if isinstance(attack, str) else attack.threat for attack in attacks.values()]
     own = max((one for one in layers if one.name == layers[0].name), key=lambda one: one.epsilon)
     if threat is not None:
-        stated: dict[str, Any] = {"threat": (threats.resolve(threat, epsilon, norm), own)}
+        stated: dict[str, Any] = {"threat": (threats.resolve(threat, epsilon, norm).describe(), own.describe())}
     else:
         stated = {"epsilon": (epsilon, own.epsilon), "norm": (norm and threats.resolve(None, 0, norm).name, own.name)}
     for name, (value, theirs) in stated.items():

@@ -1,10 +1,12 @@
 """Checks for false robustness, and what happens when one fails.
 
-Each check is a function that returns whether it found its sign, or `None` if it does not apply to this window.
+Each check returns True if it fails, False if it passes, and None if it does not apply. Some run attacks of their own,
+whose results count towards the worst case, so the cheap and certain checks come first.
 
 Reference: Athalye, Carlini and Wagner, "Obfuscated Gradients Give a False Sense of Security".
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,7 +39,7 @@ def answers_depend_on_batch(findings: Findings) -> bool:
 
 
 def gradients_are_missing(findings: Findings) -> bool:
-    return bool(findings.without_gradient[False][findings.survivors].any())
+    return bool(findings.lacks_gradient[findings.survivors].any())
 
 
 def transfer_is_stronger(findings: Findings) -> bool | None:
@@ -64,18 +66,25 @@ def a_cut_hides_gradients(findings: Findings) -> bool | None:
 
 
 def unlimited_budget_fails(findings: Findings) -> bool | None:
-    """The attacked input may have too little say to break the model, so a random search must show that it can."""
+    """An unlimited budget leaves most examples unruined, and either their margins do not rise or Square does better.
+
+    Without the second part, this would fail a model in which the attacked input has too little say to break it.
+    """
     if not len(rows := _sample(findings, fewest=2, most=4)):
         return None
     attack = next(attack for attack in findings.model.attacks if attack.access == "gradients")
-    attacked = findings.try_attack(attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
-    if not np.mean(left := ~_is_ruined(findings, attacked)) > 0.5:
-        return False
-    if np.all(attacked.margin <= findings.clean.margin[rows]):
-        return True
-    square, rows = _fallbacks(findings).square, rows[left]
-    searched = findings.try_attack(square, rows, _unlimited(findings, square.threat, rows), _SEARCH_STEPS)
-    return _beats(findings, searched, findings.clean.replacing(attacked))
+    square = _fallbacks(findings).square
+    with contextlib.suppress(ValueError):  # A model may answer NaN, or refuse, far outside the user's budget.
+        attacked = findings.try_attack(attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
+        if not np.mean(left := ~_is_ruined(findings, attacked)) > 0.5:
+            return False
+        if np.all(attacked.margin <= findings.clean.margin[rows]):
+            return True
+        if findings.plan.task.total_failure is None:  # Such an error must only grow beyond that of the real budget.
+            return _beats(findings, findings.worst.take(rows), findings.clean.replacing(attacked))
+        searched = findings.try_attack(square, rows[left], _unlimited(findings, square.threat, rows), _SEARCH_STEPS)
+        return _beats(findings, searched, findings.clean.replacing(attacked))
+    return None
 
 
 def noise_is_stronger(findings: Findings) -> bool | None:
@@ -105,8 +114,8 @@ def fallbacks_get_no_signal(findings: Findings) -> bool:
 
 
 def adaptive_gradients_fail(findings: Findings) -> bool:
-    """The figure then rests on a random search alone, which is weak on large inputs."""
-    if findings.without_gradient[True][_unexplained(findings)].sum() > _FEW * len(findings.window):
+    """The adaptive attacks lack gradients, or Square, which is weak on large inputs, breaks their survivors."""
+    if findings.lacks_adaptive_gradient[_unexplained(findings)].sum() > _FEW * len(findings.window):
         return True
     by_gradients = findings.worst_by["gradients"]
     searched = findings.worst.take(by_gradients.survives)
@@ -119,7 +128,7 @@ def _all_survivors(findings: Findings) -> np.ndarray:
 
 def _survivors_without_gradient(findings: Findings) -> np.ndarray:
     """If most survivors lack a gradient, the gradients of the others are not trusted either."""
-    lacking = findings.without_gradient[False][findings.survivors]
+    lacking = findings.lacks_gradient[findings.survivors]
     return findings.survivors if lacking.mean() > 0.5 else findings.survivors[lacking]
 
 
@@ -127,7 +136,7 @@ class Check(NamedTuple):
     """A check, and what a report says if it passes and if it fails.
 
     Attributes:
-        can_be_resolved: whether the fallback attacks can make up for a failure.
+        remedy: what the user must do about a failure, if the fallback attacks cannot make up for it.
         suspects: the rows that get those attacks after a failure.
     """
 
@@ -135,7 +144,7 @@ class Check(NamedTuple):
     fails: Callable[[Findings], bool | None]
     passed: str
     failed: str
-    can_be_resolved: bool = True
+    remedy: str | None = None
     suspects: Callable[[Findings], np.ndarray] = _all_survivors
 
 
@@ -145,14 +154,14 @@ CHECKS = (
         answers_depend_on_luck,
         "The model answers the same twice",
         "The model's outputs are random",
-        False,
+        "turn off its dropout or noise",
     ),
     Check(
         "batch",
         answers_depend_on_batch,
         "An answer does not depend on the rest of its batch",
         "The model's answers depend on the rest of the batch, as with BatchNorm in training mode",
-        False,
+        "call its layers with training=False",
     ),
     Check(
         "gradients",
@@ -199,14 +208,14 @@ CHECKS_AFTER_FALLBACK = (
         fallbacks_get_no_signal,
         "The fallback attacks get a signal",
         "The fallback attacks get no signal from the model either",
-        False,
+        "evaluate it without the step that hides its scores",
     ),
     Check(
         "adaptive",
         adaptive_gradients_fail,
         "The fallback attacks' gradients are sound",
         "The fallback attacks get no sound gradient either",
-        False,
+        "evaluate a version that TensorFlow can differentiate, without the step that hides its gradient",
     ),
 )
 
@@ -287,7 +296,7 @@ def _try_noise(findings: Findings, rows: np.ndarray) -> Scores:
 
 def _is_doubtful(findings: Findings, rows: np.ndarray) -> bool:
     """Whether the model has a cut, or the gradient attacks do little more than noise does."""
-    if findings.model.scorer.has_cut or findings.without_gradient[False].any():
+    if findings.model.scorer.has_cut or findings.lacks_gradient.any():
         return True
     clean, attacked = findings.clean.margin[rows], findings.worst_by["gradients"].margin[rows]
     # A gradient can lead noise by about the root of the input's size, so less is asked of it on small inputs.

@@ -132,6 +132,7 @@ def evaluate(
         results |= {"fair_sample": stream.is_fair, "seconds": time.perf_counter() - started, "notes": notes}
         settings = {
             "model": victim.name,
+            "reveals": victim.reveals,
             "task": description.settings(task),
             "threat": description.settings(threat),
             "value_range": description.settings(value_range),

@@ -31,7 +31,8 @@ class Findings:
         worst_at: for each budget, the worst version so far of every example.
         worst_by: the same at the full budget, for the attacks with each kind of access to the model.
         attacked_by: the rows that each attack has had.
-        without_gradient: for plain attacks and for adaptive ones, whether each example lacked a gradient, or a part.
+        lacks_gradient, lacks_adaptive_gradient: whether each example lacked a gradient, or a part of one, in a plain
+            attack and in an adaptive one.
     """
 
     def __init__(self, window: Window, model: ScoredModel, plan: Plan) -> None:
@@ -46,7 +47,7 @@ class Findings:
         self.worst_by = collections.defaultdict[str, Scores](lambda: self.clean)
         self.found_by = np.full(len(window), "", object)
         self.attacked_by = collections.defaultdict[PlannedAttack, np.ndarray](lambda: np.zeros(len(window), bool))
-        self.without_gradient = {adaptive: np.zeros(len(window), bool) for adaptive in (False, True)}
+        self.lacks_gradient, self.lacks_adaptive_gradient = np.zeros((2, len(window)), bool)
         self.arrays["clean", "", "statistics"] = self.clean.statistics
 
     @property
@@ -67,7 +68,7 @@ class Findings:
         self.arrays[section, name, field].append(float(amount))
 
     def score(self, rows: np.ndarray, inputs: Any = None) -> Scores:
-        """A random model's statistics come from a draw of their own, which the choice among versions cannot favour."""
+        """For a random model, versions are ranked by the mean of eight draws, and reported by a ninth."""
         scores = self._score_once(rows, inputs)
         if not self.is_random:
             return scores
@@ -122,7 +123,8 @@ class Findings:
 
         after = before.worst_with(scores) if attack.follows_others else before.replacing(scores)
         self.arrays["attack", attack.name, "statistics"] = after.statistics
-        self.attacked_by[attack][rows] = self.without_gradient[attack.adaptive][without_gradient] = True
+        self.attacked_by[attack][rows] = True
+        (self.lacks_adaptive_gradient if attack.adaptive else self.lacks_gradient)[without_gradient] = True
         self.worst_by[attack.access] = self.worst_by[attack.access].worst_with(scores)
         self.keep(scores, attack, self.plan.budget(attack))
         for other in others:

@@ -1,4 +1,4 @@
-"""Which attacks run, in which order, and on which examples. Another search would replace this file alone."""
+"""Which attacks run, in which order, and on which examples. A better search belongs here."""
 
 import contextlib
 import dataclasses
@@ -63,7 +63,7 @@ def run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
             rows = findings.window.rows
         elif not attack.follows_others:
             rows = np.flatnonzero(findings.clean.survives)
-        elif index and (findings.is_random or findings.without_gradient[False][findings.survivors].all()):
+        elif index and (findings.is_random or findings.lacks_gradient[findings.survivors].all()):
             rows = findings.window.rows[:0]  # Another plain attack would fail too, and the fallbacks will run.
         else:
             rows = findings.survivors

@@ -94,7 +94,7 @@ class Scorer:
         return [text.decode() for text in answers] if self.task.audio else np.stack(answers)
 
     def score(self, stacks: Iterable[Stack], metrics: Sequence[str] = (), revision: object = None) -> Scores:
-        # The result is in the order of the rows. An example survives until `metrics` too are at their worst.
+        """Scores batches, in the order of their rows. An example survives until `metrics` too are at their worst."""
         parts = []
         for stack in stacks:
             batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others, tuple(metrics)

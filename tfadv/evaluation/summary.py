@@ -28,6 +28,7 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
     results = {
         "status": model.status(),
         "metric": metric,
+        "unit": plan.task.unit,
         "higher_is_better": plan.task.higher_is_better,
         "epsilon": plan.epsilon,
         "norm": plan.threat.name,
@@ -135,11 +136,11 @@ class _ModelSummary:
     def checks(self) -> list[dict[str, Any]]:
         """A failed check is `resolved` if the fallback attacks made up for it and passed their own checks."""
         outcomes = {check: self._values("check", check.name, "failed") for check in (*CHECKS, *CHECKS_AFTER_FALLBACK)}
-        resolved = all(check.can_be_resolved for check, failed in outcomes.items() if failed.any())
+        resolved = not any(check.remedy for check, failed in outcomes.items() if failed.any())
         return [
-            {"name": check.name, "passed": False, "resolved": resolved, "text": check.failed}
+            {"name": check.name, "passed": False, "resolved": resolved, "text": check.failed, "remedy": check.remedy}
             if failed.any()
-            else {"name": check.name, "passed": True, "resolved": True, "text": check.passed}
+            else {"name": check.name, "passed": True, "resolved": True, "text": check.passed, "remedy": None}
             for check, failed in outcomes.items()
             if len(failed)
         ]

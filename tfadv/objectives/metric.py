@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MetricObjective(Objective):
-    """Its data is `(labels, other inputs)`, where labels of `None` stand for the model's own prediction.
+    """Runs the victim and scores its outputs. Its data is `(labels, other inputs)`; `None` means its own answers.
 
     Attributes:
         transform: applied to the input before the victim, on every step.

@@ -20,9 +20,7 @@ _CLASSES = 30
 @functools.cache
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("tfadv.report")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["percent"] = verdict.percent
-    return environment
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
 
 
 def fragment(headline: str, sentences: Sequence[str], shown: Sequence[Table]) -> str:
@@ -40,6 +38,7 @@ def whole(results: Results, gallery: Sequence[dict[str, Any]]) -> str:
         .get_template("report.html")
         .render(
             results=results,
+            amount=functools.partial(verdict.amount, results),
             metric=verdict.title(results["metric"]),
             headline=verdict.headline(results),
             sentences=verdict.sentences(results),
@@ -58,14 +57,16 @@ def _plot(results: Results) -> str:
     from matplotlib.figure import Figure  # It takes half a second to import.
 
     budgets = [point["epsilon"] for point in results["curve"]]
-    value, low, high = ([100 * point[part] for point in results["curve"]] for part in ("value", "low", "high"))
+    unit = verdict.unit(results)
+    scale = 100 if unit == "%" else 1
+    value, low, high = ([scale * point[part] for point in results["curve"]] for part in ("value", "low", "high"))
     figure = Figure(figsize=(5.6, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.fill_between(budgets, low, high, color="#1f5fa8", alpha=0.15, linewidth=0)
     # A line between only two points is dotted, since it would suggest values that were not measured.
     axes.plot(budgets, value, "o:" if len(budgets) < 3 else "o-", color="#1f5fa8", clip_on=False)
-    axes.set(xlabel="epsilon", ylim=(0, max(100, *high)), xlim=(0, None))
-    axes.set_ylabel(f"{verdict.title(results['metric'])}, %", parse_math=False)
+    axes.set(xlabel="epsilon", ylim=(0, max(100, *high) if unit == "%" else None), xlim=(0, None))
+    axes.set_ylabel(f"{verdict.title(results['metric'])}, {unit.strip()}".strip(", "), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()

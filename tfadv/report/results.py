@@ -177,7 +177,8 @@ class Comparison(_Shown):
         old, new, metric = self.before.results, self.after.results, self.before.metric
 
         def row(name: str, first: Results, second: Results) -> list[str]:
-            return [name, *map(tables.interval, (first, second)), f"{100 * (second['value'] - first['value']):+.1f}"]
+            change = verdict.number(old, second["value"] - first["value"])
+            return [name, tables.interval(old, first), tables.interval(old, second), "+" * (change[0] != "-") + change]
 
         rows = [row("clean", old["clean"][metric], new["clean"][metric])]
         points = {point["epsilon"]: point for point in new["curve"][1:-1]}
@@ -185,8 +186,10 @@ class Comparison(_Shown):
             row(f"epsilon {p['epsilon']:.4g}", p, points[p["epsilon"]]) for p in old["curve"] if p["epsilon"] in points
         ]
         rows.append(row("worst case", old["worst_case"][metric], new["worst_case"][metric]))
-        change = f"goes from {verdict.percent(self.before.worst_case)} to {verdict.percent(self.after.worst_case)}"
-        table = Table(verdict.title(metric), ["", "before", "after", "points"], rows, "In brackets: 95% intervals.")
+        change = (
+            f"goes from {verdict.amount(old, self.before.worst_case)} to {verdict.amount(old, self.after.worst_case)}"
+        )
+        table = Table(verdict.title(metric), ["", "before", "after", "change"], rows, "In brackets: 95% intervals.")
         return f"Within {verdict.budget(old)}, the worst case {change}.", self.caveats, [table]
 
 
@@ -196,5 +199,5 @@ def compare(before: Report | str | os.PathLike[str], after: Report | str | os.Pa
     for name in ("metric", "norm", "epsilon", "value_range"):
         old, new = ({**one.results["settings"], **one.results}[name] for one in (first, second))
         if old != new:
-            raise ValueError(f"The results differ in {name}: {old} and {new}.")
+            raise ValueError(f"The results differ in {'threat' if name == 'norm' else name}: {old} and {new}.")
     return Comparison(first, second)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfadv.io.terminal import printable
-from tfadv.report.verdict import Results, budget, percent, title
+from tfadv.report.verdict import Results, amount, budget, number, title
 
 _SIZES = {"linf": "largest change", "rms": "RMS", "ssim": "SSIM", "snr": "SNR, dB"}
 
@@ -26,15 +26,16 @@ class Table(NamedTuple):
         ).rstrip()
 
 
-def interval(estimate: Results) -> str:
-    return f"{percent(estimate['value'])} ({100 * estimate['low']:.1f} to {100 * estimate['high']:.1f})"
+def interval(results: Results, estimate: Results) -> str:
+    low, high = (number(results, estimate[end]) for end in ("low", "high"))
+    return f"{amount(results, estimate['value'])} ({low} to {high})"
 
 
 def attacks(results: Results) -> Table:
     metrics, entries = list(results["clean"]), results["attacks"]
 
     def cells(estimates: Results | None, otherwise: str = "") -> list[str]:
-        return [interval(estimates[name]) if estimates else otherwise for name in metrics]
+        return [interval(results, estimates[name]) if estimates else otherwise for name in metrics]
 
     rows = [["clean", "", *cells(results["clean"]), "", "", ""]]
     for index, entry in enumerate(entries):
@@ -62,7 +63,7 @@ def attacks(results: Results) -> Table:
 
 
 def curve(results: Results) -> Table:
-    rows = [[f"{point['epsilon']:.4g}", interval(point)] for point in results["curve"]]
+    rows = [[f"{point['epsilon']:.4g}", interval(results, point)] for point in results["curve"]]
     steps = results["curve_steps"]
     note = (
         f"Below the full budget the attack is a short one, of {steps} steps, so more damage may be possible."
@@ -79,13 +80,13 @@ def defenses(results: Results) -> Table:
     def aware(defense: Results) -> str:
         if defense["aware"] is None:
             return "not attacked"
-        return interval(defense["aware"][metric]) + (
+        return interval(results, defense["aware"][metric]) + (
             "" if defense["status"] == "measured" else f", {defense['status']}"
         )
 
     metric = results["metric"]
     rows = [
-        [one["name"], interval(one["clean"][metric]), interval(one["unaware"][metric]), aware(one)]
+        [one["name"], interval(results, one["clean"][metric]), interval(results, one["unaware"][metric]), aware(one)]
         for one in results["defenses"]
     ]
     note = "Judge a defence by the last column: an attacker who does not know of it gives only an upper bound."
@@ -96,7 +97,7 @@ def transfer(results: Results) -> Table:
     metric, model, victims = results["metric"], results["settings"]["model"], results["victims"]
 
     def cell(estimates: Results | None) -> str:
-        return percent(estimates[metric]["value"]) if estimates else "no gradient"
+        return amount(results, estimates[metric]["value"]) if estimates else "no gradient"
 
     rows = [["clean", "", *(cell(subject["clean"]) for subject in (results, *victims))]] if victims else []
     for entry in results["attacks"]:

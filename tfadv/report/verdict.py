@@ -13,13 +13,6 @@ _TRUST = {
     "upper bound": "No attack used this model's gradients, so the figure is only an upper bound on its robustness.",
     "inconclusive": "The figure therefore says nothing about the model's robustness.",
 }
-# This is what to do about each check that the fallback attacks cannot make up for.
-_REMEDIES = {
-    "determinism": "turn off its dropout or noise",
-    "batch": "call its layers with training=False",
-    "fallback": "evaluate it without the step that hides its scores",
-    "adaptive": "evaluate a version that TensorFlow can differentiate, without the step that hides its gradient",
-}
 _FEWEST_EXAMPLES = 10
 
 
@@ -28,8 +21,17 @@ def title(metric: str) -> str:
     return _METRICS.get(metric, metric.replace("_", " "))
 
 
-def percent(value: float) -> str:
-    return f"{100 * value:.1f}%"
+def unit(results: Results) -> str:
+    return results.get("unit", "%")
+
+
+def number(results: Results, value: float) -> str:
+    """A value of the metric without its unit."""
+    return f"{100 * value:.1f}" if unit(results) == "%" else f"{value:.4g}"
+
+
+def amount(results: Results, value: float) -> str:
+    return number(results, value) + unit(results)
 
 
 def budget(part: Results) -> str:
@@ -43,15 +45,17 @@ def budget(part: Results) -> str:
 def headline(results: Results) -> str:
     """The result in one sentence."""
     clean, worst = _estimate(results, "clean")["value"], _estimate(results, "worst_case")["value"]
-    change = "stays at" if clean == worst else f"{'falls' if worst < clean else 'rises'} from {percent(clean)} to"
+    change = (
+        "stays at" if clean == worst else f"{'falls' if worst < clean else 'rises'} from {amount(results, clean)} to"
+    )
     where = " in the given region" if results["settings"].get("region") else ""
-    return f"Within {budget(results)}{where}, {title(results['metric'])} {change} {percent(worst)}."
+    return f"Within {budget(results)}{where}, {title(results['metric'])} {change} {amount(results, worst)}."
 
 
 def sentences(results: Results) -> list[str]:
     """The sentences that follow the headline."""
     worst = _estimate(results, "worst_case")
-    spread = f"{percent(worst['low'])} to {percent(worst['high'])}"
+    spread = f"{amount(results, worst['low'])} to {amount(results, worst['high'])}"
     found = [f"That is the worst case over {results['examples']:,} examples; its 95% interval runs from {spread}."]
     found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
     found += filter(None, [_no_better_than_a_constant(results), _TRUST[results["status"]]])
@@ -67,7 +71,7 @@ def why_gate_fails(results: Results, level: float) -> str | None:
     """One sentence on why the result does not show a worst case of at least `level`, or `None` if it does."""
     worst = _estimate(results, "worst_case")
     if _is_better(results, level, worst["value"]):
-        return f"The worst case, {percent(worst['value'])}, misses {percent(level)}: harden the model."
+        return f"The worst case, {amount(results, worst['value'])}, misses {amount(results, level)}: harden the model."
     if "constant_answer" not in results:
         return "This result was stored without the checks that a gate needs: evaluate the model again."
     reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
@@ -75,9 +79,10 @@ def why_gate_fails(results: Results, level: float) -> str | None:
         return reason
     bound = _cautious(results, worst)
     if results["examples"] < _FEWEST_EXAMPLES or _is_better(results, level, bound):
+        wanted, reached = amount(results, level), amount(results, bound)
         return (
-            f"{results['examples']:,} examples are too few to tell that the worst case meets {percent(level)}, as its "
-            f"95% interval reaches {percent(bound)}: evaluate more, and at least {_FEWEST_EXAMPLES}."
+            f"{results['examples']:,} examples are too few to tell that the worst case meets {wanted}, as its 95% "
+            f"interval reaches {reached}: evaluate more, and at least {_FEWEST_EXAMPLES}."
         )
     return None
 
@@ -113,7 +118,7 @@ def _no_better_than_a_constant(results: Results) -> str | None:
     else:
         advice = "check the value range, the preprocessing, the order of the classes and the task"
     how = "is not clearly better" if _is_better(results, clean, constant) else "does no better"
-    figures = f"{percent(clean)} against {percent(constant)}"
+    figures = f"{amount(results, clean)} against {amount(results, constant)}"
     return f"On clean data the model {how} than a constant answer ({figures}): {advice}."
 
 
@@ -125,8 +130,8 @@ def _weak_attacks(results: Results) -> str | None:
 
 def _unresolved_check(results: Results) -> str | None:
     for check in results["checks"]:
-        if not check["passed"] and check["name"] in _REMEDIES:
-            return f"{check['text']}, so the figure may be too high: {_REMEDIES[check['name']]}."
+        if check["remedy"]:
+            return f"{check['text']}, so the figure may be too high: {check['remedy']}."
     return None if results["status"] in ("measured", "masked") else f"The result's status is: {results['status']}."
 
 

@@ -58,6 +58,11 @@ class Task(abc.ABC):
         """The metric of an example that is wholly wrong; `None` for an error that has no such value."""
         return 0.0 if self.higher_is_better else None
 
+    @property
+    def unit(self) -> str:
+        """`"%"` for a metric that is a fraction. Any other text, such as `" m"`, follows the value in a report."""
+        return "" if self.total_failure is None else "%"
+
     def run(self, model: Model, x: tf.Tensor | None) -> Any:
         """Calls the model, and brings its outputs into the form that the other methods take."""
         return model(x)

@@ -72,7 +72,7 @@ class AllowedSet:
         return self.shifted(share * self.threat.steepest(self.restrict(tf.ensure_shape(direction, self.clean.shape))))
 
     def shifted(self, change: tf.Tensor) -> tf.Tensor:
-        """The allowed point nearest to the clean input plus epsilon times `change`."""
+        """Scales `change` by epsilon, adds it to the clean input, and projects."""
         return self.project(tf.ensure_shape(self.clean + change * expand_like(self.epsilon, change), self.clean.shape))
 
     def nudged(self, x: tf.Tensor) -> tf.Tensor:
@@ -81,7 +81,7 @@ class AllowedSet:
         with np.errstate(invalid="ignore"):
             inside = np.nan_to_num(0.6 * low + 0.4 * high, nan=1, posinf=np.max(low) + 1, neginf=np.min(high) - 1)
         edge = (x == low) | (x == high) | (x == 0)
-        return x + 1e-5 * (inside - x) * tf.cast(edge, x.dtype)  # `tf.where` is slower.
+        return x + self.restrict(1e-5 * (inside - x) * tf.cast(edge, x.dtype))  # `tf.where` is slower.
 
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """Moves `x`, a point of the set, to a point of the set that can be stored exactly."""

@@ -2,8 +2,11 @@
 
 import abc
 import dataclasses
+import hashlib
 from typing import Any, Self
 
+import keras
+import numpy as np
 import tensorflow as tf
 
 from tfadv.core import arguments, randomness
@@ -20,7 +23,7 @@ class Threat(abc.ABC):
     change towards 0 must therefore leave it allowed.
 
     Args:
-        epsilon: the largest size of a change.
+        epsilon: the largest size of a change, in the input's own units.
     """
 
     epsilon: float
@@ -59,7 +62,8 @@ class Threat(abc.ABC):
         return rounded(offset)
 
     def redraw(self, change: tf.Tensor, signs: tf.Tensor, share: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
-        """The change that a random search tries next. `signs` is 0 outside a window, which covers `share` of it."""
+        """Proposes Square's next change. `signs` is 0 outside a window, which covers `share` of the input."""
+        # The fourth root makes the step shrink slowly as the windows get smaller.
         return change + expand_like(epsilon * share**0.25, signs) * self.steepest(signs)
 
     def squash(self, raw: tf.Tensor) -> tf.Tensor:
@@ -76,7 +80,7 @@ class Threat(abc.ABC):
     @property
     def name(self) -> str:
         """What `results.json` stores as the `norm`. Only results with the same name and epsilon can be compared."""
-        settings = ", ".join(f"{key}={value}" for key, value in self.get_config().items() if key != "epsilon")
+        settings = ", ".join(f"{key}={_short(value)}" for key, value in self.get_config().items() if key != "epsilon")
         return type(self).__name__ + (f"({settings})" if settings else "")
 
     def describe(self) -> str:
@@ -95,4 +99,10 @@ class Threat(abc.ABC):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config)
+        return cls(**{key: keras.saving.deserialize_keras_object(value) for key, value in config.items()})
+
+
+def _short(value: Any) -> str:
+    """A setting as text that is the same for a tuple, a list and an array. A long one is replaced by its digest."""
+    text = str(np.asarray(value, object).tolist())
+    return text if len(text) <= 40 else "#" + hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -11,7 +11,7 @@ type Range = tuple[Any, Any]
 
 
 def read(value_range: Any, *, needed_by: str | None = None) -> Range:
-    """Returns `(low, high)` as floats or lists. What is `needed_by` a method that scales its input must be finite."""
+    """Returns `(low, high)` as floats or lists. If `needed_by` names a caller, both ends must be finite."""
     try:
         low, high = np.broadcast_arrays(*(np.asarray(end, float) for end in value_range))
         valid = low.ndim <= 1 and (low <= high).all() and (low < high).any()

@@ -230,7 +230,7 @@ class AdversarialTraining(AttackModel):
         return tf.cond(count > 0, lambda: self.compute_metrics(*batch), self.get_metrics_result)
 
     def victim_option(self, name: str) -> Any:
-        # This is an attribute of the attack's victim, such as its `preprocess`, if the attack holds this model.
+        """An attribute of the attack's victim, such as `preprocess`, if the attack holds this model."""
         return getattr(self.attack.victim, name) if self._holds_model else None
 
     def _diverging(self, attack: Attack) -> Attack:

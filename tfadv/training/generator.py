@@ -117,6 +117,7 @@ class Generator(Attack, AttackModel):
 
     @override
     def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
         if self._teacher.given:
             self._teacher.attack.save_own_variables(store)
 
