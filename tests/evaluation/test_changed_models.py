@@ -52,6 +52,17 @@ def test_training_and_a_saved_attack_follow_new_statistics(tmp_path):
     np.testing.assert_allclose(keras.saving.load_model(tmp_path / "attack.keras")(X), X + 0.05)
 
 
+def test_a_subclass_follows_its_own_attribute():
+    class Signed(tfadv.FGSM):
+        def score(self, *arguments):
+            return self.sign * super().score(*arguments)
+
+    attack = Signed(lambda x: x - 0.3, **BUDGET)
+    for sign in (1, -1):
+        attack.sign = sign
+        np.testing.assert_allclose(attack(X), X + 0.05 * attack.sign * np.sign(0.3 - X), atol=1e-6)
+
+
 def test_new_weights_and_a_random_model_cause_few_traces(rng):
     traces, weight = [], tf.Variable(1.0)
 

@@ -311,10 +311,12 @@ class Attack(keras.layers.Layer, abc.ABC):
         return {**super().get_config(), **self.threat.as_arguments(), **settings}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Assigning another of the constructor's settings is refused, because the traced attack would ignore it.
-        is_new = name not in _ASSIGNABLE and not name.startswith("_") and name not in self.__dict__
-        if is_new and self.__dict__.get("_graph") and name in self._setting_names():
-            raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")
+        if name not in _ASSIGNABLE and not name.startswith("_") and self.__dict__.get("_graph"):
+            # The constructor's settings cannot be assigned, because the attack keeps them elsewhere.
+            if name not in self.__dict__ and name in self._setting_names():
+                raise AttributeError(f"{name} is fixed when the attack is made. Make a new one with {name}=.")
+            if tf.executing_eagerly():  # A subclass may read its own attribute while it is traced.
+                self.forget_traces()
         super().__setattr__(name, value)
 
     def _setting_names(self) -> Iterable[str]:
