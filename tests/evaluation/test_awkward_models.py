@@ -148,6 +148,24 @@ def test_an_input_that_has_little_say_raises_no_alarm_and_its_result_fits_the_mo
     assert model(tfadv.FGSM(model, input="image", epsilon=0.1, **UNIT)(inputs)).shape == (96, 5)
 
 
+def test_sigmoids_that_tie_at_1_give_the_owners_answer(linear):
+    model = keras.Sequential([linear.model, layers.Rescaling(100), layers.Activation("sigmoid")])
+    report = tfadv.evaluate(model, linear.data, attacks="houdini", **BUDGET)
+    assert report.worst_case < report.clean == np.mean(np.argmax(model(linear.x), 1) == linear.y) < 0.8
+
+
+def test_a_background_that_a_relu_hides_is_attacked(rng):
+    x = (rng.uniform(0.5, 0.9, (200, 8, 8)) * (rng.random((200, 8, 8)) < 0.3)).repeat(2, 1).repeat(2, 2).astype("f")
+    weights = rng.normal(size=(64, 1)).astype("f")
+    hiding = layers.AveragePooling2D(2), layers.Rescaling(1, -0.07), layers.ReLU(), layers.Flatten()
+    model = keras.Sequential([keras.Input((16, 16, 1)), *hiding, layers.Dense(1, "sigmoid")])
+    model.set_weights([weights, np.zeros(1)])
+    y = model(x).numpy()[:, 0] > 0.5
+    against = np.sign(weights).reshape(8, 8).repeat(2, 0).repeat(2, 1) * np.where(y, -1, 1)[:, None, None]
+    exact = np.mean((model(np.clip(x + 0.1 * against, 0, 1)).numpy()[:, 0] > 0.5) == y)
+    assert tfadv.evaluate(model, (x[..., None], y), epsilon=0.1, curve=[], **UNIT).worst_case == exact
+
+
 def test_a_siamese_model(linear):
     probe, reference = (keras.Input((6, 6, 1), name=name) for name in ("probe", "reference"))
     model = keras.Model(

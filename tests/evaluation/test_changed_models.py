@@ -52,6 +52,20 @@ def test_training_and_a_saved_attack_follow_new_statistics(tmp_path):
     np.testing.assert_allclose(keras.saving.load_model(tmp_path / "attack.keras")(X), X + 0.05)
 
 
+def test_saturation_zeros_and_luck_hide_no_change():
+    class Model(keras.Model):
+        threshold, noise = 0.3, 0.0
+
+        def call(self, x):
+            return tf.sigmoid(1e4 * (x - self.threshold + self.noise * tf.random.normal(tf.shape(x))))
+
+    scorer = tfadv.Scorer(model := Model())
+    scorer(0 * X[:1], Y[:1])
+    for threshold, noise, right in ((0.8, 0.0, 0.5), (0.3, 9.0, None), (0.3, 9.0, None), (0.3, 0.0, 1)):
+        model.threshold, model.noise = threshold, noise
+        assert right in (scorer(X, Y)["top1"], None)
+
+
 def test_a_subclass_follows_its_own_attribute():
     class Signed(tfadv.FGSM):
         def score(self, *arguments):

@@ -77,7 +77,16 @@ def test_a_budget_in_the_wrong_units_passes_nothing(linear):
         report = tfadv.evaluate(
             lambda x: linear.model(x / 255), (255 * linear.x, linear.y), epsilon=0.03, value_range=(0, 255)
         )
-    assert "use 7.65" in report.why_not(0.1)
+    assert "such as 7.65" in report.why_not(0.1)
+
+
+def test_missing_classes_and_copies_pass_nothing(linear):
+    robust = np.flatnonzero(linear.survivors(4 / 255))
+    two_classes = robust[np.isin(linear.y[robust], np.argsort(np.bincount(linear.y[robust]))[-2:])]
+    one_of_each = robust[np.unique(linear.y[robust], return_index=True)[1]]
+    for rows, reason in ((two_classes, "hold 2 of the model's 5 classes"), (np.tile(one_of_each, 20), "5 distinct")):
+        report = tfadv.evaluate(linear.model, (linear.x[rows], linear.y[rows]), **BUDGET)
+        assert report.worst_case == 1 and reason in report.why_not(0.5)
 
 
 class Batches(keras.utils.PyDataset):
@@ -98,7 +107,7 @@ def test_limit_takes_a_fair_sample_wherever_the_length_is_known(linear, tmp_path
     np.savez(tmp_path / "data.npz", x=x, y=y)
     dataset, batches = tf.data.Dataset.from_tensor_slices((x, y)), [Batches(x, y)[index] for index in range(12)]
     options = {"attacks": "noise", "limit": 30, **BUDGET}
-    for data in ((x, y), tmp_path / "data.npz", dataset, dataset.batch(7), Batches(x, y), batches):
+    for data in ((x, y), tmp_path / "data.npz", dataset, dataset.batch(7), Batches(x, y), list(map(list, batches))):
         results = tfadv.evaluate(linear.model, data, **options).results
         assert (len(results["classes"]), results["examples"], results["fair_sample"]) == (5, 30, True)
     digests = [

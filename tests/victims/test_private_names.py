@@ -27,6 +27,7 @@ MEMBERS = {
     "model": ["_flatten_layers", "_trainable_variables", "_non_trainable_variables", "_inputs_struct"],
     "compiled model": ["_maybe_symbolic_build", "_loss_tracker"],
     "metric": ["_direction"],
+    "softmax": ["_keras_logits"],
 }
 
 
@@ -41,6 +42,7 @@ def test_an_object_has_its_private_members(owner):
     model = keras.Model(inputs := keras.Input((1,)), keras.layers.Dense(1)(inputs))
     model.compile("sgd", "mse")
     found = {"graph": traced, "operation": traced.get_operations()[0], "metric": keras.metrics.MeanSquaredError()}
+    found["softmax"] = keras.ops.softmax(tf.zeros((1, 2)))
     missing = [name for name in MEMBERS[owner] if not hasattr(found.get(owner, model), name)]
     assert not missing, f"The {owner} has lost {missing}. Mend tfadv/victims/graph."
 

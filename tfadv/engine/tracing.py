@@ -19,6 +19,19 @@ def concrete(function: Any, *args: Any) -> Any:
         return function.get_concrete_function(*args)
 
 
+class Tracer:
+    """Traces a user's function once for each signature. It uses AutoGraph, which is slow, only if it must."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._plain, self._with_autograph = (tf.function(function, autograph=autograph) for autograph in (False, True))
+
+    def trace(self, *specs: Any) -> Any:
+        try:
+            return concrete(self._plain, *specs)
+        except tf.errors.OperatorNotAllowedInGraphError:  # The function branches or loops on a tensor.
+            return concrete(self._with_autograph, *specs)
+
+
 class Graph:
     """A `tf.function` that serves every batch size with one trace, and is hidden from Keras's tracking.
 

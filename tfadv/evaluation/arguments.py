@@ -137,6 +137,7 @@ class Planner:
         for defense in defenses if isinstance(defenses, list | tuple) else [defenses]:
             name, transform = known_defenses.resolve(defense, self.value_range, sample)
             victims["defense", unused(name, (name for _, name in victims))] = self.victim.behind(transform)
+        other_models = other_models if isinstance(other_models, Mapping | list | tuple) else [other_models]
         for title, model in (
             other_models.items() if isinstance(other_models, Mapping) else ((None, m) for m in other_models)
         ):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfadv.attacks import description
@@ -129,7 +130,8 @@ def evaluate(
 
         # 4. Summarise.
         results = summary.summarise(record, plan, first, names)
-        results |= {"fair_sample": stream.is_fair, "seconds": time.perf_counter() - started, "notes": notes}
+        results |= {"fair_sample": stream.is_fair, "distinct_examples": len(job.distinct)}
+        results |= {"seconds": time.perf_counter() - started, "notes": notes}
         settings = {
             "model": victim.name,
             "reveals": victim.reveals,
@@ -173,6 +175,7 @@ class _Job:
     class_names: Sequence[str] | None
     sample_rate: int
     so_far: Record = dataclasses.field(default_factory=Record)
+    distinct: set[int] = dataclasses.field(default_factory=set)  # This holds eight bytes of each example's digest.
 
     def run(self, team: Team, all_windows: Iterable[Window], count: int | None, verbose: bool) -> Record:
         """Does this worker's share, and returns the record of all workers."""
@@ -181,6 +184,7 @@ class _Job:
         def digested() -> Iterator[Window]:
             for window in all_windows:
                 digest.update(window.digest)
+                self.distinct.update(np.frombuffer(window.digest, np.int64)[::4].tolist())
                 yield window
 
         with progress(count, "example", disable=not verbose) as bar:

@@ -96,9 +96,11 @@ class Findings:
         else:
             self.is_random = True
 
-    def try_attack(self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None) -> Scores:
+    def try_attack(
+        self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None, starts: Any = None
+    ) -> Scores:
         """Runs an attack on those rows at any budget. Its results count only if they are then passed to `keep`."""
-        return self._try_attack(attack, rows, epsilon, steps)[0]
+        return self._try_attack(attack, rows, epsilon, steps, starts)[0]
 
     def keep(self, scores: Scores, attack: PlannedAttack, budget: float) -> None:
         """Takes each version that is worse than the example's worst so far, at this budget and all larger ones."""
@@ -113,7 +115,7 @@ class Findings:
         if not len(rows):
             return self.clean.take(rows)
         started = time.perf_counter()
-        scores, without_gradient, calls = self._try_attack(attack, rows, attack.threat.epsilon, None)
+        scores, without_gradient, calls = self._try_attack(attack, rows, attack.threat.epsilon, None, None)
         counts = {"seconds": time.perf_counter() - started, "calls": calls, "examples": len(rows)}
         counts["harmed"] = np.sum(scores.damage > self.clean.damage[rows])
         counts["no_gradient"] = 0 if attack.adaptive else before.survives[without_gradient].sum()
@@ -155,9 +157,12 @@ class Findings:
         stacks = self.window.stacks(rows, batch_size or self.model.scorer.batch_size, inputs)
         return self.model.scorer.score(stacks, self.plan.asked_metrics)
 
-    def _try_attack(self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: Any) -> tuple[Any, ...]:
-        worst = self.worst_at.get(epsilon, self.clean).x
-        inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, worst)
+    def _try_attack(
+        self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: Any, starts: Any
+    ) -> tuple[Any, ...]:
+        if starts is None:
+            starts = (self.worst_at.get(epsilon, self.clean) if attack.warm_start else self.clean).x
+        inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, starts)
         self.count("cost", "", "calls", calls)
         return self.score(rows, inputs), without_gradient, calls
 

@@ -68,16 +68,16 @@ class PlannedAttack:
         return "gradients" if self.layer.uses_gradients else "scores"
 
     def run(
-        self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, worst: Any
+        self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, starts: Any
     ) -> Found:
-        """Attacks those rows. `worst` has each row's worst version so far."""
+        """Attacks those rows. `starts` has each row's first iterate; a clean input leaves the attack its own."""
         inputs: dict[int, np.ndarray] = {}
         without_gradient, calls = [], 0
         # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
         stacks = window.stacks(rows, None if self._stops_early(is_random) else self.batch_size)
         try:
             for stack in () if self._is_cut else stacks:
-                start = np.stack(worst[stack.rows]) if self.warm_start else None
+                start = np.stack([starts[row] for row in stack.rows]).astype("f") if self.victim else None
                 outcome = self._run_stack(stack, epsilon, steps, is_random, start)
                 inputs.update(zip(stack.rows, outcome.x.numpy(), strict=True))
                 without_gradient += stack.rows[(outcome.no_gradient | outcome.nan_gradient).numpy()].tolist()

@@ -17,6 +17,7 @@ from tfadv.tasks import Task
 from tfadv.victims.victim import Victim
 
 CURVE_SHARES = (1 / 8, 1 / 4, 1 / 2)  # The default curve is taken at these shares of epsilon.
+_CORNER_STEPS = 20
 _QUERIES_FOR_A_STEP = 25  # On the curve, a search without gradients gets this many queries in place of each step.
 
 
@@ -68,6 +69,30 @@ def run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
         else:
             rows = findings.survivors
         findings.attack(attack, rows, others if attack.is_shared else ())
+    if findings.plan.has_default_set and len(findings.survivors) and not findings.is_random:
+        _restart_from_corners(findings)
+
+
+def _restart_from_corners(findings: Findings) -> None:
+    """Runs the first attack again from all values raised, and from all lowered, if that gains on a sample.
+
+    A threshold such as a ReLU hides the gradient of a whole dark background, and random starts seldom get past it.
+    """
+    attack, epsilon = findings.model.attacks[0], findings.plan.epsilon
+
+    def gains(rows: np.ndarray, sign: int) -> bool:
+        before, clean = findings.worst.take(rows), findings.clean.take(rows)
+        starts = {row: findings.window.inputs[row].astype("f") + sign * epsilon for row in rows}
+        found = findings.try_attack(attack, rows, epsilon, _CORNER_STEPS, starts)
+        findings.keep(found, attack, epsilon)
+        findings.worst_by["gradients"] = findings.worst_by["gradients"].worst_with(found)
+        further = found.margin - before.margin > 0.01 * np.abs(before.margin - clean.margin)
+        return bool(further.mean() >= 0.25 or np.any(before.survives & ~found.survives))
+
+    for sign in (1, -1):
+        sample = findings.survivors[: np.clip(len(findings.window) // 8, 2, 16)]
+        if len(sample) and gains(sample, sign) and len(rest := np.setdiff1d(findings.survivors, sample)):
+            gains(rest, sign)
 
 
 def trace_curve(findings: Findings) -> None:

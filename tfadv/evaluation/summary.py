@@ -13,6 +13,7 @@ from tfadv.evaluation.resume import Record
 from tfadv.evaluation.windows import Window
 from tfadv.report import verdict
 from tfadv.tasks import drawing
+from tfadv.threats import ranges
 
 _SIZES: dict[str, Any] = {"linf": np.max, "l2": np.mean, "rms": np.mean, "ssim": np.mean, "snr": np.mean}
 _USUAL_RANGES = ((0, 255), (0, 1), (-1, 1))
@@ -43,6 +44,8 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         + [{"epsilon": budget, **model.worst(budget)[metric]} for budget in plan.budgets if budget],
         "curve_steps": plan.curve_steps if plan.curve else None,
         "classes": model.classes(class_names),
+        "class_count": plan.task.class_count(model.statistics("clean", "")),
+        "grey_level": _grey_level(plan, first_window.inputs[0]),
         "defenses": [other.as_defense() for other in others if other.model.role == "defense"],
         "victims": [other.as_other_model() for other in others if other.model.role == "other"],
         "model_calls": sum(one.total("cost", "", "calls") for one in models),
@@ -51,6 +54,13 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         results["status"] = "inconclusive"
     results["better_value_range"] = None if verdict.beats_a_constant(results) else _better_range(plan, first_window)
     return results
+
+
+def _grey_level(plan: Plan, x: np.ndarray) -> float | None:
+    """One level of an 8-bit image in the input's units, if the inputs are images."""
+    if plan.value_range != (0, 255) and not (x.ndim == 3 and x.shape[-1] in (1, 3) and min(x.shape[:2]) > 3):
+        return None
+    return ranges.width(ranges.for_scaling(plan.value_range, x)) / 255
 
 
 def _better_range(plan: Plan, window: Window) -> tuple[int, int] | None:

@@ -162,8 +162,13 @@ class Stream:
 
     @property
     def _is_pair(self) -> bool:
-        data = self.data
-        return isinstance(data, tuple | list) and not (data and all(isinstance(part, tuple) for part in data))
+        def is_batch(part: Any) -> bool:
+            is_list = isinstance(self.data, list) and isinstance(part, list) and len(part) == 2
+            return isinstance(part, tuple) or (
+                is_list and (len(self.data) != 2 or np.ndim(part[0]) != np.ndim(part[1]))
+            )
+
+        return isinstance(self.data, tuple | list) and not (self.data and all(map(is_batch, self.data)))
 
     def _chosen(self, total: int) -> Iterable[int]:
         """A seeded sample of `limit` positions, in their own order."""

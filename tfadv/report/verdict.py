@@ -77,11 +77,13 @@ def why_gate_fails(results: Results, level: float) -> str | None:
     reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
     if reason := next(filter(None, (reason(results) for reason in reasons)), None):
         return reason
-    bound = _cautious(results, worst)
-    if results["examples"] < _FEWEST_EXAMPLES or _is_better(results, level, bound):
-        wanted, reached = amount(results, level), amount(results, bound)
+    # A copy of an example tells nothing new, so the interval is widened to that of the distinct ones.
+    distinct = results["distinct_examples"]
+    bound = worst["value"] + (_cautious(results, worst) - worst["value"]) * (results["examples"] / distinct) ** 0.5
+    if distinct < _FEWEST_EXAMPLES or _is_better(results, level, bound):
+        wanted, reached = amount(results, level), amount(results, max(bound, 0))
         return (
-            f"{results['examples']:,} examples are too few to tell that the worst case meets {wanted}, as its 95% "
+            f"{distinct:,} distinct examples are too few to tell that the worst case meets {wanted}, as its 95% "
             f"interval reaches {reached}: evaluate more, and at least {_FEWEST_EXAMPLES}."
         )
     return None
@@ -136,21 +138,28 @@ def _unresolved_check(results: Results) -> str | None:
 
 
 def _unfair_sample(results: Results) -> str | None:
-    if results.get("fair_sample", True):
-        return None
-    classes = f", and hold {len(results['classes'])} of its classes" if results["classes"] else ""
-    return (
-        f"The examples are the first of a stream of unknown length{classes}, so others may be missing: give arrays or "
-        "data of known length, or leave out limit."
-    )
+    total, seen = results.get("class_count"), len(results["classes"])
+    classes = f"hold {seen} of the model's {total} classes"
+    if not results.get("fair_sample", True):
+        return (
+            f"The examples are the first of a stream of unknown length{f', and {classes}' if total else ''}, so they "
+            "may be unlike the rest: give arrays or data of known length, or leave out limit."
+        )
+    # A sample of evenly spread classes would hold this many. Real classes are uneven, so fewer are accepted.
+    if total and seen < 0.7 * total * (1 - (1 - 1 / total) ** results["examples"]):
+        return f"The examples {classes}: add the others, or keep only these classes' scores in the model's output."
+    return None
 
 
 def _tiny_budget(results: Results) -> str | None:
     epsilon = results["epsilon"]
     if not epsilon:
         return "Epsilon is 0, so nothing was attacked: give a budget."
-    if results["settings"]["value_range"] == [0, 255] and epsilon < 0.5:
-        return f"Epsilon is less than a grey level: if you counted in 0..1, use {255 * epsilon:.3g}."
+    level = results.get("grey_level", 1 if results["settings"]["value_range"] == [0, 255] else None)
+    changes = [attack["perceptibility"]["linf"] for attack in results["attacks"] if attack["metrics"]]
+    if level and 0 < max(changes, default=0) < 0.45 * level:
+        advice = f"such as {255 * epsilon:.3g} if you counted in 0..1"
+        return f"No pixel changed by half a grey level: give epsilon in the input's own units, {advice}."
     return None
 
 

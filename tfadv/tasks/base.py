@@ -122,6 +122,10 @@ class Task(abc.ABC):
         """The attacked metric of the best answer that ignores the input, as far as the statistics tell it."""
         return self.total_failure
 
+    def class_count(self, statistics: np.ndarray) -> int | None:
+        """The number of the model's classes, if a fair sample should hold about all of them."""
+        return None
+
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         """The metric of each class that has something to score, from the examples' stacked rows."""
         return {}

@@ -98,7 +98,7 @@ class Classification(Task):
         return best if self.multi_label else best[:, 0]
 
     def statistics(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Right and all for both metrics; then the labels; then, for several labels, whether each is right."""
+        """Right and all for both metrics; then the labels; then whether each of several is right, or the class count."""
         right, wrong = choices.split(outputs, labels)
         hits = tf.argmax(outputs, -1, tf.int32) == labels
         top1 = count(hits, 1)
@@ -107,7 +107,7 @@ class Classification(Task):
         if not self.multi_label:  # Ties, as among saturated probabilities, count against the model.
             second |= count(wrong >= right[..., None], -1) < 5
         counts = tf.stack([top1, units, count(second, 1), tf.ones_like(units)], 1)
-        details = (labels, hits) if self.multi_label else (labels,)
+        details = labels, hits if self.multi_label else tf.fill(tf.shape(labels), tf.shape(outputs)[-1])
         return tf.concat([counts, *(tf.cast(part, tf.float32) for part in details)], 1)
 
     def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -128,6 +128,9 @@ class Classification(Task):
             return float(np.maximum(yes, 1 - yes).mean())
         counts = np.sort(np.bincount(labels[:, 0].astype(int)))
         return float(counts[-5 if self.metric == "top5" else -1 :].sum() / len(labels))
+
+    def class_count(self, statistics: np.ndarray) -> int | None:
+        return None if self.multi_label else int(statistics[0, 5])
 
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         if self.multi_label:

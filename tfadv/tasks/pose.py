@@ -14,7 +14,7 @@ from tfadv.core.tensors import axis_size, require
 from tfadv.tasks import drawing
 from tfadv.tasks.base import Task, Terms, shares
 from tfadv.tasks.choices import IMPOSSIBLE
-from tfadv.victims.graph.logits import Model, before_activation
+from tfadv.victims.graph.logits import Model, ranking_logits
 
 # These are the chains of joints in LSP, MPII and COCO, by the number of joints.
 _CHAINS = {
@@ -89,7 +89,7 @@ class Pose(Task):
         else:
             stride = tf.cast(tf.shape(x)[2:0:-1] / tf.stack([width, height]), tf.float32)
         cells = tf.reshape(tf.stack(tf.meshgrid(tf.range(width), tf.range(height)), -1), [-1, 2])
-        logits = before_activation(outputs)
+        logits = ranking_logits(outputs)
         values, scores = (
             tf.transpose(tf.reshape(maps, [batch, height * width, joints]), [0, 2, 1])
             for maps in (outputs, outputs if logits is None else logits)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfadv.core.arguments import restore
 from tfadv.core.tensors import take
-from tfadv.engine.tracing import concrete
+from tfadv.engine.tracing import Tracer, concrete
 from tfadv.victims import keras_models, outputs
 from tfadv.victims.conventions import Convention, convention
 from tfadv.victims.graph import inlining, keras_internals, operations
@@ -58,9 +58,9 @@ class Victim:
         self._batch_size = spec.shape[0] if (spec := self._model_spec) is not None and spec.shape.rank else None
         self._output_shapes: Any = None  # They are kept only where the graph cannot tell them.
         self._to_argument: Callable[[Any], Any] | None = None  # It is set for a model that must be called in Python.
-        self._tracers: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._tracers: weakref.WeakKeyDictionary[Any, Tracer] = weakref.WeakKeyDictionary()
         self._revision: Revision | None = None
-        self._is_snapshot = self._writes_weights = False
+        self._is_snapshot = False
         if input is not None:
             self._model.attacked(input)
 
@@ -176,13 +176,15 @@ class Victim:
         is_graph = isinstance(self.model, tf.types.experimental.ConcreteFunction) and self.preprocess is None
         if self._is_snapshot or self._to_argument or is_graph:
             return None
-        if not tf.executing_eagerly() or self._writes_weights:  # The model cannot be run to compare, so it is retraced.
+        if not tf.executing_eagerly():  # The model cannot be run to compare, so each new graph traces it anew.
             return object()
+        others = _tensors(others or {})
         if self._revision is None:
-            eager = self._run if self._batch_size else self._compute
-            self._revision = Revision(self._run, eager, x, _tensors(others or {}), 0)
+            self._revision = Revision(self._run if self._batch_size else self._compute, x, others)
+        elif inlining.writes_weights(self._revision.trace):  # Running it eagerly would change it.
+            return object()
         else:
-            self._revision = self._revision.current()
+            self._revision = self._revision.current(x, others)
         return self._revision
 
     def get_weights(self) -> list[np.ndarray]:
@@ -242,16 +244,10 @@ class Victim:
 
     def _trace(self, x: tf.TensorSpec, others: Mapping[str, tf.TensorSpec]) -> Any:
         """A concrete function of the model. Only a snapshot reuses it outside the graph being built."""
-        tracers = [tf.function(self._compute, autograph=autograph) for autograph in (False, True)]
-        if self._is_snapshot or not tf.executing_eagerly():
-            tracers = self._tracers.setdefault(Victim if self._is_snapshot else operations.outermost_graph(), tracers)
-        plain, with_autograph = tracers
-        try:
-            trace = concrete(plain, x, others)
-        except tf.errors.OperatorNotAllowedInGraphError:  # The model branches or loops on a tensor.
-            trace = concrete(with_autograph, x, others)
-        self._writes_weights = inlining.writes_weights(trace)
-        return trace
+        if tf.executing_eagerly() and not self._is_snapshot:
+            return Tracer(self._compute).trace(x, others)
+        lifetime = Victim if self._is_snapshot else operations.outermost_graph()
+        return self._tracers.setdefault(lifetime, Tracer(self._compute)).trace(x, others)
 
     def _python_call(self, x: Any, others: Others) -> Outputs:
         assert self._to_argument

@@ -30,6 +30,11 @@ def input_structure(model: Any) -> Any:
     return getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
 
 
+def before_last_activation(outputs: Any) -> Any:
+    """What went into the softmax or sigmoid that made this tensor, or else the tensor. It works eagerly too."""
+    return getattr(outputs, "_keras_logits", outputs)
+
+
 def mark_higher_as_better(metric: keras.Metric) -> None:
     """Tells callbacks such as `EarlyStopping` in which direction a metric improves."""
     metric._direction = "up"

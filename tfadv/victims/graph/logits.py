@@ -17,7 +17,7 @@ def class_logits(outputs: tf.Tensor, from_logits: bool | None) -> tf.Tensor:
     """Scores whose softmax over the last axis is the model's distribution. `None` finds out what `outputs` are."""
     if from_logits:
         return outputs
-    if (known := before_activation(outputs)) is not None or (known := _before_written_softmax(outputs)) is not None:
+    if (known := ranking_logits(outputs)) is not None or (known := _before_written_softmax(outputs)) is not None:
         return known
     if (mixed := _log_of_mixture(outputs, "Softmax", tf.nn.log_softmax)) is not None:
         return mixed
@@ -87,6 +87,19 @@ def before_activation(outputs: tf.Tensor) -> tf.Tensor | None:
     if op.type == "Softmax":
         logits = tf.nn.log_softmax(logits)
     return tf.ensure_shape(tf.reshape(logits, tf.shape(outputs)), outputs.shape)
+
+
+def ranking_logits(outputs: tf.Tensor) -> tf.Tensor | None:
+    """The same, for outputs whose largest is the answer.
+
+    Sigmoids that have rounded to 1 tie, and the model's owner then gets the first of them, whatever its logit. So the
+    values here come from the sigmoids themselves, and only the gradient comes from their logits.
+    """
+    logits = before_activation(outputs)
+    if logits is None or _last_operation(outputs) != "Sigmoid":
+        return logits
+    values = _log(outputs) - tf.math.log(tf.maximum(1 - outputs, 2**-25))
+    return tf.stop_gradient(values) + (logits - tf.stop_gradient(logits))
 
 
 def _before_written_softmax(outputs: tf.Tensor) -> tf.Tensor | None:
