@@ -98,7 +98,7 @@ class Classification(Task):
         return best if self.multi_label else best[:, 0]
 
     def statistics(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Right and all for both metrics; then the labels; then whether each of several is right, or the class count."""
+        """Right and all for both metrics; then the labels; then which of several are right, or the class count."""
         right, wrong = choices.split(outputs, labels)
         hits = tf.argmax(outputs, -1, tf.int32) == labels
         top1 = count(hits, 1)
