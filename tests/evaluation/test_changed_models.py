@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
+import weakref
 
 import keras
 import numpy as np
@@ -64,6 +67,14 @@ def test_saturation_zeros_and_luck_hide_no_change():
     for threshold, noise, right in ((0.8, 0.0, 0.5), (0.3, 9.0, None), (0.3, 9.0, None), (0.3, 0.0, 1)):
         model.threshold, model.noise = threshold, noise
         assert right in (scorer(X, Y)["top1"], None)
+
+
+def test_an_evaluation_does_not_keep_its_model_alive():
+    weight = tf.Variable(1.0)
+    tfadv.evaluate(functools.partial(tf.multiply, y=weight), (X, Y), attacks="houdini", **BUDGET)
+    weight = weakref.ref(weight)
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_subclass_follows_its_own_attribute():

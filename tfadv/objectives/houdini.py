@@ -26,7 +26,15 @@ def houdini(gap: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor | float = 1.0, *, 
         rescale: divide each example's gradient by its largest entry. In float32, equation 9 is 0 from a gap of about 13
             sigma. The division is done on logarithms, so the direction survives any gap.
     """
+    gap = tf.convert_to_tensor(gap)
+    loss, sigma = (tf.stop_gradient(tf.cast(value, gap.dtype)) for value in (loss, sigma))
+    return _with_custom_gradient(gap, loss, sigma, rescale)
 
+
+# TensorFlow never frees a graph in which a custom gradient was defined. Inside a `tf.function` of its own, that is one
+# small graph, and not the whole of every attack that is traced.
+@tf.function(autograph=False, reduce_retracing=True)
+def _with_custom_gradient(gap: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor, rescale: bool) -> tf.Tensor:
     @tf.custom_gradient
     def function(gap: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         z = gap / sigma
@@ -39,8 +47,6 @@ def houdini(gap: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor | float = 1.0, *, 
 
         return tf.reduce_sum(loss * tf.math.erfc(-z / math.sqrt(2)) / 2, -1), backward
 
-    gap = tf.convert_to_tensor(gap)
-    loss, sigma = (tf.stop_gradient(tf.cast(value, gap.dtype)) for value in (loss, sigma))
     return function(gap)
 
 
