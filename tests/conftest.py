@@ -75,3 +75,13 @@ def linear():
         return (logits - logits[np.arange(96), y, None] + epsilon * reach).max(1) <= 0
 
     return types.SimpleNamespace(model=model, x=x, y=y, data=(x, y), survivors=survivors, weights=weights)
+
+
+@pytest.fixture
+def unoptimised():
+    """Turns TensorFlow's graph optimiser off. It takes a quarter of a test's time if each graph runs only briefly."""
+    import tensorflow as tf
+
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    yield
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})

@@ -145,6 +145,6 @@ def test_the_strong_preset_is_stored_as_its_settings():
 def test_a_config_from_before_the_optional_settings_keeps_its_meaning():
     old = {"sizes": (128, 160, 192), "desaturation": 0.5, "momentum": 0.5, "relative_step": (1, 0.25)}
     config = tfadv.NRDM(**BUDGET, **old, amplification=1, smooth_pooling=False).get_config()
-    assert not {"detail_sizes", "amplification", "smooth_pooling"} & set(config)
+    assert [config.pop(name) for name in ("detail_sizes", "amplification", "smooth_pooling")] == [None, 1, False]
     recipe = tfadv.NRDM.from_config(config).recipe
     assert (recipe.detail_sizes, recipe.amplification, recipe.smooth_pooling) == (None, 1, False)

@@ -12,10 +12,13 @@ from tests.benchmarks import common, mnist, peers
 
 def cases(name, size):
     """The model, the data, the range's top, epsilon, the steps, and the peers' batch size."""
-    if name == "mnist":
+    if name != "resnet50":
         data = tuple(part[-(size or 1000) :] for part in mnist.digits("test"))
-        yield "model-m", mnist.natural(), data, 1.0, 0.3, 40, 128
-        yield "model-m, hardened", mnist.hardened(), data, 1.0, 0.3, 40, 128
+        if name == "hardened":
+            yield "model-m, hardened", mnist.hardened(), data, 1.0, 0.3, 40, 128
+        else:
+            yield "model-m", mnist.natural(), data, 1.0, 0.3, 40, 128
+            yield "model-m", mnist.natural(), data, 1.0, 0.02, 40, 128
     else:
         images, labels = common.imagenet(slice(40, 40 + (size or 8)))
         data, model = (np.ascontiguousarray(images[:, 37:261, 37:261], "f"), labels), tfadv.zoo.load("resnet50")
@@ -24,16 +27,14 @@ def cases(name, size):
 
 
 def compare(title, data, runs, rounds, warm):
-    """Each run returns an accuracy. Ours comes first, and its time includes its checks and its report."""
-    first = common.seconds(lambda: next(iter(runs.values()))(*data))
+    """Each run returns an accuracy. Ours comes first, and its time includes tracing, its checks and its report."""
     for run in list(runs.values())[1:] if warm else ():
         run(*(part[:warm] for part in data))
     left = {}
     calls = [lambda name=name: left.update({name: runs[name](*data)}) for name in runs]
     ours, *_ = times = common.race(calls, rounds)
     for name, time in zip(runs, times, strict=True):
-        note = f"{time / ours:.2f}" if name != "tfadv" else f"first call {first:.1f} s"
-        common.row(title, name, f"{100 * left[name]:.1f}", f"{time:.1f}", note)
+        common.row(title, name, f"{100 * left[name]:.1f}", f"{time:.1f}", f"{time / ours:.2f}")
 
 
 def ours(model, x, y, **options):
@@ -42,7 +43,7 @@ def ours(model, x, y, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["mnist", "resnet50"])
+    parser.add_argument("model", choices=["mnist", "hardened", "resnet50"])
     parser.add_argument("--parts", nargs="+", default=["pgd", "default"], choices=["pgd", "default"])
     parser.add_argument("--size", type=int)
     parser.add_argument("--rounds", type=int, default=1)

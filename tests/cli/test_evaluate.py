@@ -1,7 +1,6 @@
 """The commands that take a model, on one that tells dark images from light ones."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,9 +42,10 @@ def test_the_real_command_reports_and_gates():
 
 
 def test_a_gate_passes_on_enough_examples():
-    shutil.copytree("photos/dark", "photos/dark/more")
-    shutil.copytree("photos/light", "photos/light/more")
-    assert [main([*EVALUATE, "--epsilon", "0.012", "--fail-under", level]) for level in ("0.5", "0.7")] == [0, 1]
+    for name, shade in (("dark", 10), ("light", 240)):
+        for more in range(4):
+            Image.new("L", (8, 8), shade + more).save(f"photos/{name}/more-{more}.png")
+    assert [main([*EVALUATE, "--epsilon", "0.012", "--fail-under", level]) for level in ("0.6", "0.7")] == [0, 1]
 
 
 def test_a_rerun_refuses_another_model_with_the_same_settings(capsys):

@@ -10,7 +10,11 @@ def test_the_reference_is_current():
 
 
 def test_it_has_every_exported_name_and_every_name_that_the_manual_uses():
-    wanted = {f"{module.__name__}.{name}" for module in (tfadv, tfadv.data, tfadv.tasks) for name in module.__all__}
+    wanted = {
+        f"{module.__name__}.{name}"
+        for module in (tfadv, tfadv.data, tfadv.tasks, tfadv.threats)
+        for name in module.__all__
+    }
     modules = "|".join(name for name in tfadv.__all__ if isinstance(getattr(tfadv, name), type(tfadv)))
     for page in PAGES:
         wanted |= set(re.findall(rf"\btfadv\.(?!json\b)(?:(?:{modules})\.)?\w+", text(page)))

@@ -10,7 +10,6 @@ from unittest import mock
 
 import keras
 import pytest
-import tensorflow as tf
 
 from tests.docs import stand_ins
 from tests.docs.pages import PAGES, ROOT, tokens
@@ -62,16 +61,14 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def sandbox(files, tmp_path, monkeypatch):
+def sandbox(files, tmp_path, monkeypatch, unoptimised):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "page"))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("A block used the network."))
     stand_ins.replace_networks(monkeypatch)
     for command in ("attack", "demo", "evaluate", "export", "train_generator"):  # It would change the environment.
         monkeypatch.setattr(f"tfadv.cli.{command}.load_tensorflow", lambda **_: None)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # Each graph runs only once.
     with mock.patch.dict(keras.saving.get_custom_objects()):
         yield
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))])

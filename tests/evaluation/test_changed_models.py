@@ -14,6 +14,8 @@ from keras import layers
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X, Y = np.float32([[0.1], [0.6]] * 10), np.array([0, 1] * 10)
 BUDGET = {"epsilon": 0.05, "value_range": (0, 1)}
 

@@ -12,6 +12,8 @@ import tensorflow as tf
 import tfadv
 from tfadv.evaluation import evaluate as runner
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BUDGET = {"epsilon": 0.016, "value_range": (0, 1)}
 
 
@@ -103,7 +105,9 @@ def test_a_second_evaluation_sees_new_weights_and_a_new_activation(linear):
 
 
 @pytest.mark.parametrize("kind", [tfadv.PGD, type("Own", (tfadv.PGD,), {})])
-def test_a_step_size_holds_after_epsilon_is_assigned(linear, kind):
+def test_a_step_size_holds_after_epsilon_is_assigned(linear, kind, monkeypatch):
+    monkeypatch.setattr(runner.checks, "run_checks", lambda findings: None)  # So short an attack starts the fallbacks.
+
     def make():
         return kind(linear.model, steps=1, step_size=0.002, random_start=False, **BUDGET)
 

@@ -10,6 +10,8 @@ from keras import layers
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BUDGET = {"epsilon": 4 / 255, "value_range": (0, 1), "curve": []}
 
 

@@ -16,6 +16,8 @@ from PIL import Image
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 DRAWS = range(*map(int, os.environ.get("TFADV_DRAWS", "0:24").split(":")))
 COUNT = 40
 CHOICES = {

@@ -21,7 +21,7 @@ def test_accuracy_by_class_is_recall_and_skips_absent_classes(rng):
     recall = sklearn.metrics.recall_score(labels, logits.argmax(1), labels=[0, 3, 999], average=None)
     assert Classification().per_class(statistics) == pytest.approx(dict(zip([0, 3, 999], recall, strict=True)))
     assert Classification().pool(statistics)["top1"] == pytest.approx(np.mean(logits.argmax(1) == labels))
-    assert statistics.shape == (60, 5)
+    assert statistics.shape == (60, 6)
     in_five = (np.argsort(-logits)[:, :5] == labels[:, None]).any(1)
     assert Classification("top5").per_class(statistics)[3] == pytest.approx(in_five[labels == 3].mean())
 

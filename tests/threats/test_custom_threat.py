@@ -10,6 +10,8 @@ import tensorflow as tf
 import tfadv
 from tfadv.threats import L2, Linf
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 UNIT = {"value_range": (0, 1)}
 
 

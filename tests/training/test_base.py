@@ -7,6 +7,8 @@ from keras import layers
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BUDGET = {"epsilon": 0.1, "value_range": (0, 1)}
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 X, Y = np.random.default_rng(0).uniform(0, 1, (4, 8, 8, 3)).astype("f"), np.arange(4) % 2

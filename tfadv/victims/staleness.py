@@ -60,7 +60,7 @@ class Revision:
 
 def _probes(x: tf.Tensor, others: Any) -> Any:
     """Some of the examples, and the same blended with noise, which keeps a batch of zeros from hiding a change."""
-    count = int(np.clip(_VALUES // x.shape[1:].num_elements(), 1, _EXAMPLES))
+    count = int(np.clip(_VALUES // max(x.shape[1:].num_elements(), 1), 1, _EXAMPLES))
     rows = np.linspace(0, len(x) - 1, count).astype("int32")
     x = take(x, rows)
     noise = tf.random.stateless_uniform(x.shape, (0, 0), tf.reduce_min(x), tf.maximum(tf.reduce_max(x), 1))
