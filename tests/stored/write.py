@@ -1,6 +1,7 @@
 """Writes one small file of each kind that users store, with the answers that it gives: python write.py FOLDER
 
 Run it with the commit that introduces a format version. `v1` was written by 565ca68, and is never written again.
+`v2` has the two attacked folders in their second format, made from the files of `v1` by the last two lines here.
 """
 
 import os

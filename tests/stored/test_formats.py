@@ -1,4 +1,4 @@
-"""What users stored in the first formats opens whole, and gives the same answers. `write.py` made the files."""
+"""What users stored in any format opens whole, and gives the same answers. `write.py` says how the files were made."""
 
 import json
 import shutil
@@ -75,12 +75,15 @@ def test_a_report_opens_compares_and_is_replaced_with_its_examples(copy):
         ["--model", "model.keras", "--steps", "2", "--out", "attacked-by-houdini"],
     ],
 )
-def test_an_attacked_folder_is_carried_on(copy, capsys, arguments):
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_attacked_folder_is_carried_on(copy, capsys, arguments, version):
+    stored = STORED.with_name(version) / arguments[-1]
+    shutil.copytree(stored, arguments[-1], dirs_exist_ok=True)
     Image.fromarray(X[2].astype("uint8")).save("photos/2.png")
     assert main(["attack", "photos", *arguments]) == main(["attack", "photos", *arguments]) == 0
     first, second = capsys.readouterr().out.splitlines()
     assert "1 written, 2 already done" in first and "0 written, 3 already done" in second
-    assert Path(arguments[-1], "0.png").read_bytes() == (STORED / arguments[-1] / "0.png").read_bytes()
+    assert Path(arguments[-1], "0.png").read_bytes() == (stored / "0.png").read_bytes()
 
 
 def test_an_attacked_folder_is_not_taken_for_another_models(copy, capsys):
