@@ -13,7 +13,7 @@ from tfadv.core import arguments
 from tfadv.core.tensors import take
 from tfadv.engine.apgd import apgd
 from tfadv.engine.loop import Search
-from tfadv.engine.square import square, stripes
+from tfadv.engine.square import coordinates, square, stripes
 from tfadv.objectives import margins
 from tfadv.objectives.metric import MetricObjective
 from tfadv.tasks import Task, choices
@@ -112,3 +112,11 @@ class Square(_SelfTuned):
         if tf.executing_eagerly() and not self._graph.trace_count:
             self.victim.prepare(*take((batch.x, batch.others), tf.range(1)))
         return super()._revision(batch)
+
+
+class CoordinateSearch(Square):
+    """A random search that changes one value at a time. On a small input it finds a worst point that is no corner."""
+
+    @override
+    def search(self, objective: MetricObjective) -> Search:
+        return Search(objective, coordinates())

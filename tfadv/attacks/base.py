@@ -213,6 +213,7 @@ class Attack(keras.layers.Layer, abc.ABC):
             arguments.per_example("level", given["level"], x, tf.float32) if "level" in given else None,
             lengths,
             tf.cast(given["start"], tf.float32) if "start" in given else None,
+            given.get("table"),
         )
 
     def allowed(self, batch: Batch) -> AllowedSet:

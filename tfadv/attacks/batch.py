@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     level: Any = None
     lengths: Any = None
     start: Any = None
+    table: Any = None
 
 
 def check_epsilon(epsilon: tf.Tensor, x: tf.Tensor, dtype: tf.DType, grid: float | None) -> None:

@@ -67,12 +67,7 @@ class Houdini(WhiteBox):
         lead = -gap if targeted else gap  # The lead is positive where the attacker has won.
         if self._sigma is not None:
             return houdini(lead, loss, self._sigma, rescale=True)
-        remaining = tf.where(lead <= 0, loss, 0.0)
-        scale = score_scale(lead, tf.where(tf.reduce_any(remaining > 0, -1, keepdims=True), remaining, loss))
-        share = tf.where(lead > 0, _WON_SIGMA, 1.0)
-        sigma = scale * (_FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress) * share
-        # The gradient is proportional to loss / sigma, so scaling both changes only its width.
-        return houdini(lead, loss * share, sigma, rescale=True)
+        return adaptive_score(lead, loss, _FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress)
 
     @override
     def search(self, objective: MetricObjective) -> Search:
@@ -80,3 +75,12 @@ class Houdini(WhiteBox):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sigma": self._sigma}
+
+
+def adaptive_score(lead: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor) -> tf.Tensor:
+    """Houdini's objective, with `sigma` as a share of the gaps that each example has yet to close."""
+    remaining = tf.where(lead <= 0, loss, 0.0)
+    scale = score_scale(lead, tf.where(tf.reduce_any(remaining > 0, -1, keepdims=True), remaining, loss))
+    share = tf.where(lead > 0, _WON_SIGMA, 1.0)
+    # The gradient is proportional to loss / sigma, so scaling both changes only its width.
+    return houdini(lead, loss * share, scale * sigma * share, rescale=True)

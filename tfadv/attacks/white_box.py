@@ -34,12 +34,14 @@ class Mode(NamedTuple):
         metrics: an example counts as broken once these, and the attacked one, are at their worst.
         straight_through: pass the gradient through whatever cuts it.
         samples: the gradients to average on each step, for a random model.
+        output_shape: as for `MetricObjective`. It spares a trace of the model.
     """
 
     early_batch_size: int | None = None
     metrics: Sequence[str] = ()
     straight_through: bool = False
     samples: int = 1
+    output_shape: tuple[int, ...] | None = None
 
 
 class WhiteBox(Attack):
@@ -157,8 +159,10 @@ class WhiteBox(Attack):
 
         def restart(rows: tf.Tensor, number: tf.Tensor) -> tuple[Outcome, tf.Tensor, tf.Tensor]:
             part = take(batch, rows)
-            found, objective = self._one_restart(part, steps, number), self._search_in_mode(part, 0).objective
-            return found, *objective.judge(found.x, objective.prepare(part.x, _objective_data(part)))
+            found, objective = self._one_restart(part, steps, number), self._search_in_mode(part, steps, 0).objective
+            context = objective.prepare(part.x, self._objective_data(part))
+            calls = found.calls + objective.calls + objective.calls_to_prepare(context)
+            return found._replace(calls=calls), *objective.judge(found.x, context)
 
         stop_early = self._mode.early_batch_size is not None
         return restarts.best_of(restart, self.restarts, self.allowed(batch), self._goal(batch), stop_early=stop_early)
@@ -168,17 +172,25 @@ class WhiteBox(Attack):
             # Each restart shifts the keys, so that it draws other random numbers.
             keys = batch.keys + tf.cast(number, tf.int64) * [2**40, 0]
             goal = self._goal(batch) if self._keep_best or batch.level is not None else None
-            return self._search_in_mode(batch, number).run(
-                self.allowed(batch), keys, steps, _objective_data(batch), goal
-            )
+            search = self._search_in_mode(batch, steps, number)
+            return search.run(self.allowed(batch), keys, steps, self._objective_data(batch), goal)
 
         return avoid_batch_of_one(run, batch)
 
-    def _search_in_mode(self, batch: Batch, restart: tf.Tensor | int) -> Search:
+    def _objective_data(self, batch: Batch) -> Any:
+        return batch.labels if batch.target is None else batch.target, batch.others
+
+    def _in_mode(self, objective: MetricObjective) -> MetricObjective:
         mode = self._mode
         gradient = "none" if not self.uses_gradients else "straight-through" if mode.straight_through else "exact"
-        objective = self.objective(batch.target is not None, restart)
-        own = search = self.search(dataclasses.replace(objective, metrics=mode.metrics, gradient=gradient))
+        return dataclasses.replace(objective, metrics=mode.metrics, gradient=gradient, output_shape=mode.output_shape)
+
+    def _own_search(self, batch: Batch, steps: tf.Tensor, restart: tf.Tensor | int) -> Search:
+        return self.search(self._in_mode(self.objective(batch.target is not None, restart)))
+
+    def _search_in_mode(self, batch: Batch, steps: tf.Tensor, restart: tf.Tensor | int) -> Search:
+        mode = self._mode
+        own = search = self._own_search(batch, steps, restart)
 
         def given_start(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
             given = allowed.project(batch.start)
@@ -215,7 +227,7 @@ class WhiteBox(Attack):
         if not self.uses_gradients:
             return super().objective_gradient(batch, x, step)
         halfway = Step(x, self.allowed(batch), batch.keys, step, 2 * step + 1)  # Its progress is one half.
-        return self._search_in_mode(batch, 0).read_once(halfway, _objective_data(batch))[:2]
+        return self._search_in_mode(batch, halfway.steps, 0).read_once(halfway, self._objective_data(batch))[:2]
 
     @override
     def input_shape(self) -> Sequence[int | None]:
@@ -252,7 +264,3 @@ class WhiteBox(Attack):
     @override
     def _revision(self, batch: Batch) -> object:
         return self.victim.revision(batch.x, batch.others)
-
-
-def _objective_data(batch: Batch) -> Any:
-    return batch.labels if batch.target is None else batch.target, batch.others

@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--epsilon", required=True, type=_number, help="the budget in the units of --value-range, or 8/255"
     )
     parser.add_argument("--norm", default="inf", choices=["inf", "2"], help="(default: inf)")
+    parser.add_argument(
+        "--effort", default="standard", choices=["quick", "standard", "thorough"], help="(default: standard)"
+    )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the report; a killed run resumes")
     parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
     parser.add_argument("--classes", metavar="FILE", help="the model's class names, one on each line; or ids, or order")
@@ -54,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"--epsilon is less than a level of 0..255. If you counted in 0..1, use {255 * args.epsilon:.3g}."
         )
-    load_tensorflow(onednn=False)
+    load_tensorflow()
     from tfadv.evaluation.evaluate import evaluate
     from tfadv.zoo.loading import load_model
 
@@ -69,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         if not isinstance(attack, str):
             attack.epsilon = args.epsilon
 
-    names = ("epsilon", "value_range", "norm", "curve", "limit", "out", "save_examples", "batch_size", "seed")
+    names = ("epsilon", "value_range", "norm", "effort", "curve", "limit", "out", "save_examples", "batch_size", "seed")
     settings = {name: getattr(args, name) for name in names}
     report = evaluate(
         victim,

@@ -68,19 +68,22 @@ def choose(condition: tf.Tensor, first: Any, second: Any) -> Any:
     return tf.nest.map_structure(lambda a, b: tf.raw_ops.Select(condition=condition, x=a, y=b), first, second)
 
 
-def in_chunks(
-    function: Callable[[Any], Any], batch: Any, size: tf.Tensor | int, *, fill: bool = False, together: int = 1
-) -> Any:
-    """Applies `function` to `size` examples at a time, and joins the nests of tensors that it returns.
-
-    With `fill`, the last chunk is filled up, so that all have one shape. `together` chunks may run at the same time.
-    """
+def in_chunks(function: Callable[[Any], Any], batch: Any, size: tf.Tensor | int, *, fill: bool = False) -> Any:
+    """Applies `function` to `size` examples at a time. With `fill`, the last chunk is filled up to that size."""
     total = tf.shape(tf.nest.flatten(batch)[0])[0]
-    chunks = -(-total // size)
+    starts = tf.range(0, total, size)
+    return in_slices(function, batch, tf.fill(tf.shape(starts), size) if fill else tf.minimum(size, total - starts))
+
+
+def in_slices(function: Callable[[Any], Any], batch: Any, sizes: tf.Tensor, together: int = 1) -> Any:
+    """Applies `function` to consecutive slices of these sizes, and joins the nests of tensors that it returns.
+
+    A slice that passes the batch's end repeats its last example. `together` slices may run at the same time.
+    """
+    total, chunks, ends = tf.shape(tf.nest.flatten(batch)[0])[0], tf.size(sizes), tf.cumsum(sizes)
 
     def run(index: tf.Tensor) -> Any:
-        rows = tf.range(index * size, (index + 1) * size if fill else tf.minimum((index + 1) * size, total))
-        return function(take(batch, tf.minimum(rows, total - 1)))
+        return function(take(batch, tf.minimum(tf.range(ends[index] - sizes[index], ends[index]), total - 1)))
 
     traced = tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
     parts = tf.nest.flatten(traced.structured_outputs)

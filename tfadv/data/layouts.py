@@ -12,7 +12,7 @@ from tfadv.data.dataset import Dataset
 from tfadv.data.segmentation import MASK_FOLDERS, read_mask_folders, read_voc_list
 from tfadv.data.speech import TRANSCRIPTS, read_librispeech
 from tfadv.io.files import printable_errors
-from tfadv.io.results import MEDIA, input_files, is_output_folder
+from tfadv.io.results import MEDIA, input_files, is_output_folder, is_report_file
 
 KINDS = ("classification", "segmentation", "pose", "detection", "speech")
 
@@ -102,7 +102,7 @@ def _read_folder(root: Path, kind: str | None, classes: Classes, sample_rate: in
     for masks in originals if images and not found else ():
         if masks.name.lower() in MASK_FOLDERS and any(sources.suffix(file) in MEDIA for file in input_files(masks)):
             found[masks] = ("segmentation",)
-    for file in files:
+    for file in (file for file in files if not is_report_file(file)):
         if sources.suffix(file) in (".csv", ".tsv") and tables.is_table(file, must_name_labels=len(originals) > 1):
             found[file] = ("classification", "speech", "segmentation")
         elif sources.suffix(file) == ".json" and (holds := coco.kind_of(file)):

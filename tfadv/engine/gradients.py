@@ -28,17 +28,25 @@ def differentiate(function: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[A
         outputs = function(x)
 
     def backward(upstream: Any) -> tf.Tensor:
-        try:
-            gradient = tape.gradient(
-                outputs if isinstance(upstream, tuple) else tf.nest.flatten(outputs)[0], x, upstream
-            )
-        except LookupError as error:  # TensorFlow raises this for an operation that has no gradient.
-            raise NoGradientError from error
-        if gradient is None:
-            raise NoGradientError
-        return tf.convert_to_tensor(gradient)
+        targets = outputs if isinstance(upstream, tuple) else tf.nest.flatten(outputs)[0]
+        return _required(lambda: tape.gradient(targets, x, upstream))
 
     return outputs, backward
+
+
+def graph_gradient(score: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """The gradient from the traced operations themselves, without a tape."""
+    return _required(lambda: tf.gradients(score, x)[0])
+
+
+def _required(find: Callable[[], Any]) -> tf.Tensor:
+    try:
+        gradient = find()
+    except LookupError as error:  # TensorFlow raises this for an operation that has no gradient.
+        raise NoGradientError from error
+    if gradient is None:
+        raise NoGradientError
+    return tf.convert_to_tensor(gradient)
 
 
 def finite(gradient: tf.Tensor) -> tf.Tensor:

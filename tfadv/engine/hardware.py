@@ -54,7 +54,19 @@ class Device(enum.Enum):
 
     def batch_size(self, values: int) -> int:
         """How many examples of this many values to show a user's model at once."""
-        return min(max(2**19 // values, 1), 64) if self is not Device.GPU else min(max(2**23 // values, 1), 512)
+        fitting = min(2**23 // values, 512) if self is Device.GPU else min(3 * 2**18 // values, 64)
+        return 2 ** (max(fitting, 1).bit_length() - 1)
+
+    def batches(self, examples: tf.Tensor, most: int) -> tf.Tensor:
+        """The sizes of the batches for so many examples. The last is filled up to one of a few sizes.
+
+        cuDNN tunes itself for each size, and oneDNN keeps memory for each. Filling costs a CPU more than a GPU, so a
+        CPU has more sizes: beside the powers of two, each multiple of an eighth of `most`.
+        """
+        sizes = {0, most, *(2**power for power in range(most.bit_length()))}
+        sizes |= set() if self is Device.GPU else set(range(0, most, max(most // 8, 1)))
+        last = tf.gather(sorted(sizes), tf.searchsorted(sorted(sizes), [examples % most]))
+        return tf.concat([tf.fill([examples // most], most), last[: tf.sign(last[0])]], 0)
 
 
 _chosen: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)

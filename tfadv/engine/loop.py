@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         x: the attacked input.
-        calls: how often the attack's steps ran the model on it.
+        calls: how often the attack ran the model on it, or on a copy that filled up a batch.
         had_gradient: whether any step had a gradient.
         no_gradient: whether every step needed a gradient, and none had one.
         nan_gradient: whether a part of its last gradient was NaN.
@@ -66,6 +66,7 @@ class _Active(NamedTuple):
     needs_gradient: tf.Tensor
     nan_gradient: tf.Tensor
     nudge: tf.Tensor
+    calls: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Search:
         stop_early: drop an example as soon as it is broken, and return that iterate. The objective's context must then
             have one row for each example.
         nudge: take gradients slightly away from 0 and the range's ends. If false, this starts once one is not finite.
+        judge_last: with a goal, run the model once more on the point that the last step reaches, which may then win.
     """
 
     objective: Objective
@@ -84,6 +86,7 @@ class Search:
     start: Start = at_clean_input
     stop_early: bool = False
     nudge: bool = False
+    judge_last: bool = True
 
     def run(
         self, allowed: AllowedSet, keys: tf.Tensor, steps: tf.Tensor, data: Any = (), goal: tf.Tensor | None = None
@@ -99,10 +102,9 @@ class Search:
             parts = keys, goal, context_at(number)
             return (allowed.take(rows), *take(parts, rows)) if self.stop_early else (allowed, *parts)
 
-        def outcome(active: _Active, x: tf.Tensor, steps_taken: tf.Tensor) -> Outcome:
-            calls = tf.fill(tf.shape(active.rows), steps_taken * self.objective.calls)
+        def outcome(active: _Active, x: tf.Tensor) -> Outcome:
             no_gradient = active.needs_gradient & ~active.had_gradient & self.objective.has_gradient
-            return Outcome(x, calls, active.had_gradient, no_gradient, active.nan_gradient)
+            return Outcome(x, active.calls, active.had_gradient, no_gradient, active.nan_gradient)
 
         def advance(number: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
             allowed, keys, goal, context = select(active.rows, number)
@@ -111,7 +113,7 @@ class Search:
             )
 
             def drop_broken() -> tuple[_Active, Outcome]:
-                rows, broken = take((active.rows, outcome(following, scored, number + 1)), tf.where(~survives)[:, 0])
+                rows, broken = take((active.rows, outcome(following, scored)), tf.where(~survives)[:, 0])
                 return take(following, tf.where(survives)[:, 0]), put(done, rows, broken)
 
             state = following, done
@@ -130,13 +132,16 @@ class Search:
         def finish() -> Outcome:
             allowed, keys, goal, context = select(last.rows, steps)
             x = allowed.snap(self.update.finish(last.x, last.update_state))
-            if goal is not None:
+            ended = last
+            if goal is not None and self.judge_last:
                 damage, _ = self.objective.judge(self.view(x, steps, keys), context)
-                x = last.best.offer(x, damage, allowed, goal, 1.0).x
-            return put(done, last.rows, outcome(last, x, steps)) if self.stop_early else outcome(last, x, steps)
+                ended = last._replace(best=last.best.offer(x, damage, allowed, goal, 1.0), calls=self._counted(last))
+            found = outcome(ended, x if goal is None else ended.best.x)
+            return put(done, last.rows, found) if self.stop_early else found
 
         found = tf.cond(tf.size(last.rows) > 0, finish, lambda: done) if self.stop_early else finish()
-        return found._replace(x=tf.stop_gradient(found.x))
+        calls = found.calls + (0 if self.objective.follows_view else self.objective.calls_to_prepare(context_at(steps)))
+        return found._replace(x=tf.stop_gradient(found.x), calls=calls)
 
     def read_once(self, step: Step, data: Any = ()) -> Reading:
         """The reading of a single step, for a generator, which moves the input by other means."""
@@ -147,7 +152,14 @@ class Search:
         x = self.start(allowed, keys)
         can_move = (allowed.epsilon > 0) & (True if allowed.region is None else largest(allowed.region) > 0)
         best, no = () if goal is None else Best.start(allowed), tf.zeros_like(can_move)
-        return _Active(tf.range(tf.shape(x)[0]), x, self.update.init(x), best, no, can_move, no, no | self.nudge)
+        rows = tf.range(tf.shape(x)[0])
+        return _Active(rows, x, self.update.init(x), best, no, can_move, no, no | self.nudge, tf.zeros_like(rows))
+
+    def _counted(self, active: _Active) -> tf.Tensor:
+        """The calls after one more reading. Copies that fill up a batch are those of its last example."""
+        count = tf.size(active.rows)
+        copies = tf.one_hot(count - 1, count, dtype=tf.int32) * self.objective.filling(count)
+        return active.calls + self.objective.calls * (1 + copies)
 
     def _step(self, active: _Active, step: Step, context: Any, goal: tf.Tensor | None) -> tuple[_Active, Any, Any]:
         """Returns the examples after one step, the point that was scored, and whether each one survived there."""
@@ -176,6 +188,7 @@ class Search:
             needs_gradient=active.needs_gradient & reading.survives,
             nan_gradient=nan,
             nudge=active.nudge | not_finite,
+            calls=self._counted(active),
         )
         return following, x, reading.survives
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.core.tensors import in_chunks, shaped_like
+from tfadv.core.tensors import in_slices, shaped_like
 from tfadv.engine import hardware
 
 
@@ -44,6 +44,19 @@ class Objective(abc.ABC):
         """How often one reading runs the model."""
         return 1
 
+    def filling(self, examples: tf.Tensor) -> tf.Tensor | int:
+        """How many copies one reading of so many examples adds to fill up a batch."""
+        return 0
+
+    @property
+    def prepares_without_model(self) -> bool:
+        """Whether `prepare` is known to run no network, so that it can take any number of examples at once."""
+        return False
+
+    def calls_to_prepare(self, context: Any) -> tf.Tensor | int:
+        """How often `prepare` ran the model on each example for this context."""
+        return 0
+
     @abc.abstractmethod
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         """Computes the context: what stays the same from step to step."""
@@ -75,6 +88,13 @@ class Wrapper(Objective):
     def calls(self) -> int:
         return self.inner.calls
 
+    @property
+    def prepares_without_model(self) -> bool:
+        return self.inner.prepares_without_model
+
+    def calls_to_prepare(self, context: Any) -> tf.Tensor | int:
+        return self.inner.calls_to_prepare(context)
+
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
         return self.inner.prepare(clean, data)
 
@@ -91,8 +111,12 @@ class Chunked(Wrapper):
 
     size: int
 
+    def filling(self, examples: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(hardware.current().batches(examples, self.size)) - examples
+
     def prepare(self, clean: tf.Tensor, data: Any) -> Any:
-        return self._map(self.inner.prepare, clean, data)
+        prepare = self.inner.prepare
+        return prepare(clean, data) if self.prepares_without_model else self._map(prepare, clean, data)
 
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         return self._map(lambda x, context: self.inner.read(x, context, progress), x, context)
@@ -101,9 +125,10 @@ class Chunked(Wrapper):
         return self._map(self.inner.judge, x, context)
 
     def _map(self, function: Callable[[tf.Tensor, Any], Any], *batch: Any) -> Any:
-        together = hardware.current().batches_together
-        return in_chunks(
-            lambda chunk: hardware.avoid_batch_of_one(function, *chunk), batch, self.size, together=together
+        device = hardware.current()
+        chunks = device.batches(tf.shape(batch[0])[0], self.size)
+        return in_slices(
+            lambda chunk: hardware.avoid_batch_of_one(function, *chunk), batch, chunks, device.batches_together
         )
 
 

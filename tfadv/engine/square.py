@@ -1,6 +1,7 @@
 """Random search, from Andriushchenko, Croce, Flammarion and Hein, "Square Attack: a query-efficient black-box
 adversarial attack via random search"."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -29,18 +30,12 @@ def stripes(allowed: AllowedSet, keys: tf.Tensor) -> tf.Tensor:
 def square(first_share: float) -> Update:
     """Redraws one window of the best point so far. The first window covers `first_share` of the input."""
 
-    def init(x: tf.Tensor) -> _Kept:
-        return _Kept(x, tf.fill(tf.shape(x)[:1], -float("inf")))
-
-    def apply(_: tf.Tensor, kept: _Kept, step: Step) -> tuple[tf.Tensor, _Kept]:
-        # Accepting ties lets the search cross a plateau.
-        kept = choose(step.score >= kept.score, _Kept(step.x, step.score), kept)
+    def propose(best: tf.Tensor, step: Step) -> tf.Tensor:
         share = first_share / 2 ** tf.reduce_sum(tf.cast(step.progress > _HALVINGS, tf.float32))
         allowed = step.allowed
-        change = allowed.threat.redraw(kept.x - allowed.clean, _window(step, share), share, allowed.epsilon)
-        return allowed.clean + change - step.x, kept
+        return allowed.clean + allowed.threat.redraw(best - allowed.clean, _window(step, share), share, allowed.epsilon)
 
-    return Update(init, apply, finish=lambda x, kept: kept.x)
+    return _hill_climbing(propose)
 
 
 def _window(step: Step, share: tf.Tensor) -> tf.Tensor:
@@ -56,3 +51,31 @@ def _window(step: Step, share: tf.Tensor) -> tf.Tensor:
         inside = tf.cast((offsets >= 0) & (offsets < side), tf.float32)
         pattern *= expand_like(inside[(slice(None), *[None] * (axis - 1))], step.x)
     return pattern
+
+
+def coordinates() -> Update:
+    """Gives one value of the best point so far any change within the budget, and not only the largest."""
+
+    def propose(best: tf.Tensor, step: Step) -> tf.Tensor:
+        allowed, values = step.allowed, tf.reduce_prod(tf.shape(best)[1:])
+        place, amount = tf.unstack(randomness.few(step.keys, step.number, 2), 2, axis=1)
+        chosen = tf.reshape(tf.one_hot(tf.cast(place * tf.cast(values, tf.float32), tf.int32), values), tf.shape(best))
+        # A draw beyond the budget is projected onto its edge, so the corners are tried as well.
+        drawn = allowed.clean + expand_like(1.25 * (2 * amount - 1) * allowed.epsilon, best)
+        return best + chosen * (drawn - best)
+
+    return _hill_climbing(propose)
+
+
+def _hill_climbing(propose: Callable[[tf.Tensor, Step], tf.Tensor]) -> Update:
+    """Keeps the best point so far, and moves to the one that `propose` makes from it."""
+
+    def init(x: tf.Tensor) -> _Kept:
+        return _Kept(x, tf.fill(tf.shape(x)[:1], -float("inf")))
+
+    def apply(_: tf.Tensor, kept: _Kept, step: Step) -> tuple[tf.Tensor, _Kept]:
+        # Accepting ties lets the search cross a plateau.
+        kept = choose(step.score >= kept.score, _Kept(step.x, step.score), kept)
+        return propose(kept.x, step) - step.x, kept
+
+    return Update(init, apply, finish=lambda x, kept: kept.x)

@@ -53,11 +53,16 @@ def _stateless(function: Callable[[tf.Tensor, Step], tf.Tensor]) -> Update:
     return Update(lambda x: (), lambda direction, state, step: (function(direction, step), state))
 
 
+def with_momentum(gradient: tf.Tensor, past: tf.Tensor, decay: tf.Tensor | float) -> tf.Tensor:
+    """`decay * past + g / sum(|g|)`, equation 3 of the NRDM paper."""
+    return decay * past + divide_by(gradient, tf.reduce_sum(tf.abs(gradient), example_axes(gradient)))
+
+
 def momentum(decay: float) -> Update:
-    """`m = decay * m + g / sum(|g|)`, equation 3 of the NRDM paper. A decay of 0 keeps no state."""
+    """Replaces the gradient by `with_momentum`. A decay of 0 keeps no state."""
 
     def apply(gradient: tf.Tensor, past: tf.Tensor, step: Step) -> tuple[tf.Tensor, tf.Tensor]:
-        total = decay * past + divide_by(gradient, tf.reduce_sum(tf.abs(gradient), example_axes(gradient)))
+        total = with_momentum(gradient, past, decay)
         return total, total
 
     return Update(tf.zeros_like, apply) if decay else chain()

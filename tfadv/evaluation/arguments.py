@@ -1,6 +1,7 @@
 """Reading `evaluate`'s arguments into a model, a task, data and a plan."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +13,14 @@ from tfadv import data as datasets
 from tfadv import tasks, threats, zoo
 from tfadv.attacks import catalogue
 from tfadv.attacks.base import Attack
+from tfadv.attacks.houdini import Houdini
 from tfadv.attacks.noise import Noise
+from tfadv.attacks.restart import Restart
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.core.arguments import amount
 from tfadv.engine import hardware
 from tfadv.evaluation import schedule
+from tfadv.evaluation.effort import CURVE_SHARES, Effort
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel, unused
 from tfadv.evaluation.scoring import Scorer
 from tfadv.evaluation.windows import Window
@@ -28,6 +32,7 @@ from tfadv.victims.victim import Victim
 from tfadv.zoo.loading import load_model
 
 DEFAULT_SET = "default"
+_DEFAULT_TITLES = ("Houdini", "search")
 
 
 def read_attacks(attacks: Any) -> dict[Any, Any]:
@@ -127,6 +132,7 @@ class Planner:
     batch_size: int | None
     stop_early: bool
     seed: int
+    effort: Effort
 
     def plan(self, attacks: Mapping[Any, Any], defenses: Any, other_models: Any, curve: Any) -> Plan:
         first = next(self.first_window.stacks([0]))
@@ -144,12 +150,13 @@ class Planner:
             other = self._other_victim(model, title, sample, first.others)
             victims["other", unused(str(title or other.name), (name for _, name in victims))] = other
 
-        default_set, own = self._layers(attacks)
+        has_default_set, own = DEFAULT_SET in attacks.values(), self._layers(attacks)
         for layer in own.values():
             layer.check_shape(tf.constant(first.x))
-        models = [self._model(*key, victim, default_set, own, len(victims) > 1) for key, victim in victims.items()]
+        models = [self._model(*key, victim, has_default_set, own, len(victims) > 1) for key, victim in victims.items()]
         threat, noise = self._usable(self.threat), Noise(**self._settings)
-        extra = self._curve(curve, bool(default_set), (default_set | own).popitem()[1].grid(first.x.ndim, self._dtype))
+        grid = models[0].attacks[-1].layer.grid(first.x.ndim, self._dtype)
+        extra = self._curve(curve, has_default_set and self.effort.is_full, grid)
         same_kind = [attack.threat.epsilon for attack in models[0].attacks if attack.threat.name == threat.name]
         return Plan(
             self.task,
@@ -157,11 +164,14 @@ class Planner:
             threat,
             self.value_range,
             models,
-            self._planned("noise", noise, None),
-            has_default_set=bool(default_set),
+            self._planned("noise", noise, models[0].scorer, is_direct=False),
+            has_default_set=has_default_set,
             budgets=sorted({*same_kind, *extra}),
             curve=extra,
-            curve_steps=schedule.curve_steps(self.task) if curve is None else None,
+            has_own_curve=curve is not None,
+            grid=grid,
+            effort=self.effort,
+            seed=self.seed,
         )
 
     @property
@@ -180,10 +190,9 @@ class Planner:
     def _usable(self, threat: Threat) -> Threat:
         return threat.for_integers() if self._dtype.is_integer else threat
 
-    def _layers(self, attacks: Mapping[Any, Any]) -> tuple[dict[str, Attack], dict[str, Attack]]:
-        """The default set if it is asked for, and the other attacks, by their titles."""
-        has_default = any(attack == DEFAULT_SET for attack in attacks.values())
-        default_set = schedule.default_set(self.victim, self.task, self.metrics, self._settings) if has_default else {}
+    def _layers(self, attacks: Mapping[Any, Any]) -> dict[str, Attack]:
+        """The attacks beside the default set, by their titles."""
+        taken = _DEFAULT_TITLES if DEFAULT_SET in attacks.values() else ()
         own: dict[str, Attack] = {}
         for title, attack in attacks.items():
             if attack != DEFAULT_SET:
@@ -192,8 +201,8 @@ class Planner:
                     if isinstance(attack, str)
                     else attack
                 )
-                own[unused(title if isinstance(title, str) else type(layer).__name__, default_set | own)] = layer
-        return default_set, own
+                own[unused(title if isinstance(title, str) else type(layer).__name__, [*taken, *own])] = layer
+        return own
 
     def _other_victim(self, model: Any, title: Any, sample: np.ndarray, others: Any) -> Victim:
         other = Victim(_loaded(model), input=self.victim.input).snapshot()
@@ -206,37 +215,56 @@ class Planner:
         return other
 
     def _model(
-        self, role: Any, name: str, victim: Victim, default_set: dict[str, Attack], own: dict[str, Attack], shares: bool
+        self, role: Any, name: str, victim: Victim, has_default_set: bool, own: dict[str, Attack], shares: bool
     ) -> ScoredModel:
         """`shares` says whether other models are scored on the evaluated one's adversarial inputs."""
-        attacks = []
-        for index, (title, layer) in enumerate((default_set | own).items()):
+        shares &= role == "model"
+        scorer = Scorer(victim, self.task, batch_size=self._batch_size)
+        attacks = self._default_set(scorer, shares) if has_default_set and role != "other" else []
+        search = attacks[-1] if attacks else None
+        for title, layer in own.items():
             is_direct = layer.victim is not None and layer.victim.is_same(self.victim)
             if role == "model" or (role == "defense" and is_direct):
-                is_shared = role == "model" and shares and (title in own or index == 0)
-                follows_others = title in default_set and self.task.stops_early
-                flags = {"is_shared": is_shared, "follows_others": follows_others}
-                attacks.append(self._planned(title, layer, victim if is_direct else None, **flags))
-        scorer = Scorer(victim, self.task, batch_size=self._batch_size)
+                attacks.append(self._planned(title, layer, scorer, is_direct=is_direct, is_shared=shares))
         if not any(attack.access == "gradients" for attack in attacks):
             return ScoredModel(role, name, scorer, attacks)
 
         def fallback(title: str, layer: Attack, **flags: bool) -> PlannedAttack:
-            return self._planned(unused(title, own), layer, victim, follows_others=True, **flags)
+            return self._planned(unused(title, own), layer, scorer, follows_others=True, **flags)
 
-        return ScoredModel(role, name, scorer, attacks, schedule.fallbacks(victim, self.task, self._settings, fallback))
+        @functools.cache
+        def for_metric(metric: str) -> ScoredModel | None:
+            task = self.task.for_metric(metric)
+            return task and dataclasses.replace(self, task=task)._model(role, name, victim, True, {}, False)
 
-    def _planned(self, title: str, layer: Attack, victim: Victim | None, **flags: bool) -> PlannedAttack:
+        fallbacks = schedule.fallbacks(victim, self.task, self.effort, self._settings, fallback)
+        return ScoredModel(role, name, scorer, attacks, fallbacks, search, for_metric)
+
+    def _default_set(self, scorer: Scorer, shares: bool) -> list[PlannedAttack]:
+        """Houdini and the search. Houdini is the search's first restart, unless other models need a full run of it."""
+        (first, second), victim = _DEFAULT_TITLES, scorer.victim
+        search = self._planned(second, Restart(victim, self.task, **self._settings), scorer, follows_others=True)
+        if not shares:
+            return [search.renamed(first), search]
+        houdini = Houdini(victim, self.task, steps=20 if self.task.is_right_or_wrong else 40, **self._settings)
+        return [self._planned(first, houdini, scorer, is_shared=True, follows_others=True), search]
+
+    def _planned(
+        self, title: str, layer: Attack, scorer: Scorer, is_direct: bool = True, **flags: bool
+    ) -> PlannedAttack:
+        victim = scorer.victim if is_direct else None
         can_stop = victim and isinstance(layer, WhiteBox) and layer.scores_iterate and layer.task == self.task
         # An example that stopped at the edge of failure would flatter any other model that it is shown to.
         stop_early = bool(self.stop_early and self.task.stops_early and can_stop and not flags.get("is_shared"))
         threat = self._usable(layer.threat)
-        return PlannedAttack(title, layer, threat, victim, self._batch_size, self.metrics, stop_early, **flags)
+        # The default attacks have a search for each metric. A named one goes on until all are at their worst.
+        metrics = () if flags.get("follows_others") else self.metrics
+        return PlannedAttack(title, layer, threat, victim, scorer, metrics, stop_early, **flags)
 
-    def _curve(self, curve: Any, has_default_set: bool, grid: float | None) -> list[float]:
+    def _curve(self, curve: Any, by_default: bool, grid: float | None) -> list[float]:
         epsilon = self._usable(self.threat).epsilon
         if curve is None:
-            budgets = [epsilon * share for share in schedule.CURVE_SHARES if has_default_set]
+            budgets = [epsilon * share for share in CURVE_SHARES if by_default]
             budgets = [budget // grid * grid for budget in budgets] if grid else budgets
         else:
             given = (amount("A point of the curve", value, self.threat.epsilon) for value in np.ravel(curve).tolist())

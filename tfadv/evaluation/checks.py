@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.evaluation.findings import Findings
-from tfadv.evaluation.plan import Fallbacks
+from tfadv.evaluation.plan import Fallbacks, PlannedAttack
 from tfadv.evaluation.scoring import Scores
+from tfadv.evaluation.search import run_search, try_briefly
 from tfadv.threats import ranges
 
 _BEATEN = 0.25  # Another method beats the gradient attacks if it does better on more than this share of a sample,
@@ -25,6 +26,8 @@ _CLEARLY_MORE = 0.25  # A sound attack on another loss can fall this far short o
 _CLEAR_LEAD = 4  # A sound attack moves the margin at least this many times as far as noise does.
 _FEW = 0.05  # This share of a window may lack a signal, as examples in a saturated corner do.
 _HUGE_STEPS, _SEARCH_STEPS = 20, 200
+_SEARCH_SHARE = 0.04  # Where nothing raises a doubt, the check by Square gets this share of the effort's calls.
+_SMALL_INPUT = 256  # An input with up to this many values is also searched one value at a time.
 
 
 def answers_depend_on_luck(findings: Findings) -> bool:
@@ -62,7 +65,7 @@ def a_cut_hides_gradients(findings: Findings) -> bool | None:
     if not (findings.model.scorer.has_cut and len(findings.survivors)):
         return None
     before = findings.worst_by["gradients"]
-    return _beats(findings, findings.attack(_fallbacks(findings).adaptive, findings.survivors), before)
+    return _beats(findings, _search_adaptively(findings, findings.survivors), before)
 
 
 def unlimited_budget_fails(findings: Findings) -> bool | None:
@@ -73,10 +76,10 @@ def unlimited_budget_fails(findings: Findings) -> bool | None:
     if not len(rows := _sample(findings, fewest=2, most=4)):
         return None
     attack = next(attack for attack in findings.model.attacks if attack.access == "gradients")
-    square = _fallbacks(findings).square
+    square = _fallbacks(findings).square.for_a_sample
     with contextlib.suppress(ValueError):  # A model may answer NaN, or refuse, far outside the user's budget.
-        attacked = findings.try_attack(attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
-        if not np.mean(left := ~_is_ruined(findings, attacked)) > 0.5:
+        attacked = try_briefly(findings, attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
+        if not np.mean(left := ~findings.is_broken(attacked)) > 0.5:
             return False
         if np.all(attacked.margin <= findings.clean.margin[rows]):
             return True
@@ -96,10 +99,16 @@ def noise_is_stronger(findings: Findings) -> bool | None:
 def search_is_stronger(findings: Findings) -> bool | None:
     """A short search on a sample raises the suspicion. A sample can mislead, so the whole window then decides."""
     rows, plan, before = _sample(findings, fewest=4, most=32), findings.plan, findings.worst_by["gradients"]
-    if not len(rows) or not (plan.has_default_set or _is_doubtful(findings, rows)):
+    if not len(rows):
         return None
-    square = _fallbacks(findings).square
-    findings.keep(searched := findings.try_attack(square, rows, plan.epsilon, _SEARCH_STEPS), square, plan.epsilon)
+    square, steps = _fallbacks(findings).square.for_a_sample, _SEARCH_STEPS
+    if not (is_doubtful := _is_doubtful(findings, rows)):
+        if not (plan.has_default_set and plan.effort.is_full):
+            return None
+        rows = _sample(findings, fewest=2, most=16)
+        steps = int(np.clip(_SEARCH_SHARE * plan.effort.calls * len(findings.window) / len(rows), 1, steps))
+    with findings.on_top() if is_doubtful else contextlib.nullcontext():
+        findings.keep(searched := findings.try_attack(square, rows, plan.epsilon, steps), square, plan.epsilon)
     if not _beats(findings, searched, before):
         return False
     _fall_back(findings, findings.survivors)
@@ -248,26 +257,35 @@ def _fallbacks(findings: Findings) -> Fallbacks:
 
 
 def _fall_back(findings: Findings, rows: np.ndarray) -> None:
-    adaptive, targeted, averaging, square = _fallbacks(findings)
-    # Square needs repeatable scores, so a random model gets averaged gradients.
-    for attack in (adaptive, averaging) if findings.is_random else (adaptive, targeted, square):
-        if len(left := rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]):
-            findings.attack(attack, left)
+    def left(attack: PlannedAttack) -> np.ndarray:
+        return rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]
+
+    adaptive, square, coordinates = _fallbacks(findings)
+    if len(left(adaptive)):
+        _search_adaptively(findings, left(adaptive))
+    is_small = findings.window.inputs[0].size <= _SMALL_INPUT
+    # These searches need repeatable scores, so a random model gets only averaged gradients.
+    for attack in () if findings.is_random else (square, coordinates) if is_small else (square,):
+        if len(left(attack)):
+            with findings.on_top():
+                findings.attack(attack, left(attack))
 
 
-def _is_ruined(findings: Findings, scores: Scores) -> np.ndarray:
-    """Whether each example has gone half of the way from its clean metric to a total failure."""
-    failure = findings.plan.task.total_failure
-    if failure is None:
-        return ~scores.survives
-    halfway = (findings.metric(findings.clean.damage[scores.rows]) + failure) / 2
-    return ~scores.survives | (scores.damage >= findings.metric(halfway))
+def _search_adaptively(findings: Findings, rows: np.ndarray) -> Scores:
+    """The search with straight-through gradients. It gets the effort's calls anew, and so does the curve."""
+    attack = _fallbacks(findings).adaptive
+    calls = findings.plan.effort.calls * attack.samples(findings.is_random)
+    found = run_search(findings, attack, rows, calls * len(rows))
+    findings.allowance = findings.calls + calls * len(findings.window)
+    return found
 
 
 def _unexplained(findings: Findings) -> np.ndarray:
     """The rows that may change and are not ruined. Their robustness is what the checks test."""
     can_change = [example.region is None or example.region.any() for example in findings.window.examples]
-    return np.flatnonzero(~_is_ruined(findings, findings.worst) & can_change & (findings.plan.epsilon > 0))
+    return np.flatnonzero(
+        findings.worst.survives & ~findings.is_broken(findings.worst) & can_change & (findings.plan.epsilon > 0)
+    )
 
 
 def _sample(findings: Findings, *, fewest: int, most: int) -> np.ndarray:

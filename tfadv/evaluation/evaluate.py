@@ -17,7 +17,8 @@ import tensorflow as tf
 from tfadv.attacks import description
 from tfadv.core.arguments import whole_number
 from tfadv.engine.distribute import Team
-from tfadv.evaluation import arguments, checks, resume, schedule, summary, windows
+from tfadv.evaluation import arguments, resume, schedule, summary, windows
+from tfadv.evaluation.effort import read_effort
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import Plan
 from tfadv.evaluation.resume import Record, RunFolder
@@ -40,6 +41,7 @@ def evaluate(
     value_range: Any = None,
     norm: str | int | None = None,
     threat: Threat | None = None,
+    effort: str = "standard",
     region: Any = None,
     defenses: Sequence[Any] = (),
     victims: Mapping[str, Any] | Sequence[Any] = (),
@@ -74,6 +76,8 @@ def evaluate(
         epsilon, value_range, norm: the budget of the default set, and of attacks given by name. Image files are
             scaled to `value_range`, and keep their 0..255 without it.
         threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
+        effort: how hard the default set tries: `"quick"`, `"standard"` or `"thorough"`, for up to 30, 150 or 1,000
+            model calls for each example. A quick result passes no gate.
         region: nonzero where inputs may change. It has one example's shape, with or without the channel axis. With
             `(x, y)`, it may also have a row for each example.
         defenses: from `tfadv.defenses`, or their names, or functions of a batch. Each is scored on its own.
@@ -99,6 +103,7 @@ def evaluate(
     limit = None if limit is None else whole_number("limit", limit, 1)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
     metrics = (metrics,) if isinstance(metrics, str) else tuple(metrics or ())
+    chosen_effort = read_effort(effort)
     verbose = sys.stderr.isatty() if verbose is None else verbose
 
     # 1. Read the arguments.
@@ -118,7 +123,9 @@ def evaluate(
     all_windows = windows.cut(stream, task, batch_size or 1)
     if (first := next(all_windows, None)) is None:
         raise ValueError("There are no examples to evaluate.")
-    planner = arguments.Planner(victim, task, threat, value_range, first, metrics, batch_size, stop_early, seed)
+    planner = arguments.Planner(
+        victim, task, threat, value_range, first, metrics, batch_size, stop_early, seed, chosen_effort
+    )
     plan = planner.plan(attacks, defenses, victims, curve)
 
     # 3. Evaluate each window, or take it from a run that was killed.
@@ -146,24 +153,12 @@ def evaluate(
             "seed": seed,
             "data_sha256": record.data_digest,
         }
-        report = new_report(results, settings, record.gallery)
+        report = new_report(results, settings, record.gallery, summary.examples(record))
         if folder:
             folder.publish_examples(record.saved)
             if team.rank == 0:
                 report.save(folder.path)
     return report
-
-
-def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
-    """All that is done to one window. It depends on no other, which makes resuming and distributing exact."""
-    if not evaluated.plan.task.picks_one_class:  # A classifier's best constant answer follows from the labels.
-        evaluated.score_constant_answer()
-    schedule.run_attacks(evaluated, others)
-    checks.run_checks(evaluated)
-    schedule.trace_curve(evaluated)
-    for findings in others:
-        schedule.run_attacks(findings, ())
-        checks.run_checks(findings)
 
 
 @dataclasses.dataclass
@@ -203,10 +198,13 @@ class _Job:
 
     def _record(self, window: Window) -> Record:
         evaluated, *others = everyone = [Findings(window, model, self.plan) for model in self.plan.models]
-        answers = resume.probe(everyone) if self.folder else []
+        with contextlib.ExitStack() as stack:  # A run must find the same with a folder and without one.
+            for findings in everyone:
+                stack.enter_context(findings.on_top())
+            answers = resume.probe(everyone) if self.folder else []
         if self.folder and (record := self.folder.recall(window, answers)):
             return record
-        attack_window(evaluated, others)
+        schedule.attack_window(evaluated, others)
         arrays = {(index, *key): array for index, one in enumerate(everyone) for key, array in one.finish().items()}
         record = Record({window.start: arrays}, self._gallery(evaluated))
         if self.folder:

@@ -3,15 +3,17 @@
 import collections
 import contextlib
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.windows import Window
 from tfadv.report import perceptibility
+from tfadv.report.example_table import COLUMNS
 from tfadv.threats import ranges
 
 _DRAWS = 8  # A random model runs this often on each version of an example, to choose among them.
@@ -23,6 +25,14 @@ _ASKED_AGAIN_VALUES = 2**20
 _SAME_BATCH_TOLERANCE, _OTHER_BATCH_TOLERANCE = 1e-3, 0.05
 
 
+class Trial(NamedTuple):
+    """An attack's results, the rows whose gradient was missing or partly NaN, and the attack's own model calls."""
+
+    scores: Scores
+    without_gradient: list[int]
+    calls: int
+
+
 class Findings:
     """Gathers what the report needs in `arrays`, whose keys are `(section, name, field)`.
 
@@ -30,24 +40,32 @@ class Findings:
         is_random, depends_on_batch: whether the model's answers depend on luck, or on the other examples in a batch.
         worst_at: for each budget, the worst version so far of every example.
         worst_by: the same at the full budget, for the attacks with each kind of access to the model.
+        worst_in: the same at the full budget, for each reported metric beside the attacked one.
+        smallest, distance: each example's broken version with the smallest change, and the size of that change.
         attacked_by: the rows that each attack has had.
         lacks_gradient, lacks_adaptive_gradient: whether each example lacked a gradient, or a part of one, in a plain
             attack and in an adaptive one.
+        skipping: whether each example has gained most from the `skips` of an adaptive restart.
+        calls, allowance: the model calls so far, and the most that the effort allows.
     """
 
-    def __init__(self, window: Window, model: ScoredModel, plan: Plan) -> None:
-        self.window, self.model, self.plan = window, model, plan
+    def __init__(self, window: Window, model: ScoredModel, plan: Plan, is_random: bool | None = None) -> None:
+        self.window, self.model, self.plan, self.task = window, model, plan, model.scorer.task
         self.arrays: dict[tuple[str, str, str], Any] = collections.defaultdict(list)
-        self.is_random = self.depends_on_batch = False
+        self.random = np.random.default_rng([plan.seed, window.start])
+        self.calls, self.allowance = 0, float(plan.effort.calls * len(window))
+        self.is_random, self.depends_on_batch = bool(is_random), False
         self.clean = self.score(window.rows)
-        self.ask_again(self.clean)
-        if self.is_random:
-            self.clean = self.score(window.rows)
+        if is_random is None:
+            self.ask_again(self.clean)
+            self.clean = self.score(window.rows) if self.is_random else self.clean
         self.worst_at = dict.fromkeys(plan.budgets, self.clean)
         self.worst_by = collections.defaultdict[str, Scores](lambda: self.clean)
+        self.worst_in = dict.fromkeys(plan.reported(model.scorer.metrics)[1:], self.clean)
+        self.smallest, self.distance = self.clean, np.where(self.is_broken(self.clean), 0.0, np.inf)
         self.found_by = np.full(len(window), "", object)
         self.attacked_by = collections.defaultdict[PlannedAttack, np.ndarray](lambda: np.zeros(len(window), bool))
-        self.lacks_gradient, self.lacks_adaptive_gradient = np.zeros((2, len(window)), bool)
+        self.lacks_gradient, self.lacks_adaptive_gradient, self.skipping = np.zeros((3, len(window)), bool)
         self.arrays["clean", "", "statistics"] = self.clean.statistics
 
     @property
@@ -64,6 +82,43 @@ class Findings:
         """The rows whose metric an attack has made worse."""
         return np.flatnonzero(self.worst.damage > self.clean.damage)
 
+    @property
+    def used_fallbacks(self) -> list[PlannedAttack]:
+        return [attack for attack in self.model.fallbacks or () if self.attacked_by[attack].any()]
+
+    @property
+    def calls_left(self) -> float:
+        return self.allowance - self.calls
+
+    @contextlib.contextmanager
+    def on_top(self) -> Iterator[None]:
+        """The calls in the block are counted, but are not taken from the effort's allowance."""
+        left = self.calls_left
+        yield
+        self.allowance = self.calls + left
+
+    def is_broken(self, scores: Scores) -> np.ndarray:
+        """Whether each version has gone half of the way from its clean metric to a total failure."""
+        is_at_worst = ~scores.survives & ~np.isnan(scores.damage)
+        if (failure := self.task.total_failure) is None:
+            return is_at_worst
+        halfway = (self.metric(self.clean.damage[scores.rows]) + failure) / 2
+        return is_at_worst | (scores.damage >= self.metric(halfway))
+
+    def can_worsen(self, name: str) -> bool:
+        """Whether some example is not yet at its worst in this metric of `worst_in`."""
+        damage = self.worst_in[name].damages[:, self.model.scorer.metrics.index(name)]
+        return bool(np.any(damage < (0 if self.task.higher_is_better else np.inf)))
+
+    def scaled(self, scores: Scores, budget: Any) -> dict[int, np.ndarray]:
+        """Those versions by row, with their changes scaled to the budget, which may have one value for each row."""
+        shares = np.broadcast_to(budget, len(self.window))[scores.rows] / np.maximum(self._sizes(scores), 1e-30)
+        pairs = zip(scores.rows, scores.x, shares.astype("f"), strict=True)
+        return {
+            row: (clean := self.window.inputs[row].astype("f")) + share * (x.astype("f") - clean)
+            for row, x, share in pairs
+        }
+
     def count(self, section: str, name: str, field: str, amount: float) -> None:
         self.arrays[section, name, field].append(float(amount))
 
@@ -73,8 +128,9 @@ class Findings:
         if not self.is_random:
             return scores
         draws = [self._score_once(rows, inputs) for _ in range(_DRAWS)]
-        damage, margin = (np.mean([getattr(one, name) for one in draws], 0) for name in ("damage", "margin"))
-        return scores._replace(damage=damage, margin=margin, survives=np.any([one.survives for one in draws], 0))
+        names = "damage", "margin", "damages", "leads"
+        means = {name: np.mean([getattr(one, name) for one in draws], 0) for name in names}
+        return scores._replace(**means, survives=np.any([one.survives for one in draws], 0))
 
     def ask_again(self, known: Scores) -> None:
         """Scores these versions in other batches, and sets `is_random` or `depends_on_batch` if the answers differ."""
@@ -96,26 +152,59 @@ class Findings:
         else:
             self.is_random = True
 
-    def try_attack(
-        self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None, starts: Any = None
-    ) -> Scores:
+    def trial(
+        self,
+        attack: PlannedAttack,
+        rows: np.ndarray,
+        epsilon: Any,
+        steps: Any = None,
+        starts: Any = None,
+        table: Any = None,
+    ) -> Trial:
         """Runs an attack on those rows at any budget. Its results count only if they are then passed to `keep`."""
-        return self._try_attack(attack, rows, epsilon, steps, starts)[0]
+        if starts is None:
+            starts = (self.worst_at.get(epsilon, self.clean) if attack.warm_start else self.clean).x
+        inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, starts, table)
+        self.calls += calls
+        return Trial(self.score(rows, inputs), without_gradient, calls)
 
-    def keep(self, scores: Scores, attack: PlannedAttack, budget: float) -> None:
-        """Takes each version that is worse than the example's worst so far, at this budget and all larger ones."""
-        self.found_by[scores.rows[scores.worse_than(self.worst.take(scores.rows))]] = attack.name
-        for point in (point for point in self.worst_at if point >= budget):
-            self.worst_at[point] = self.worst_at[point].worst_with(scores)
+    def try_attack(self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None) -> Scores:
+        """The scores of a `trial`."""
+        return self.trial(attack, rows, epsilon, steps).scores
 
-    def attack(self, attack: PlannedAttack, rows: np.ndarray, others: Sequence["Findings"] = ()) -> Scores:
-        """Runs an attack at its own budget, as a row of the report, and has `others` score its results too."""
+    def keep(self, scores: Scores, attack: PlannedAttack | str, budget: Any) -> None:
+        """Takes each version that is the worst or the smallest so far. `budget` may have one value for each row."""
+        rows, sizes = scores.rows, self._sizes(scores)
+        self.found_by[rows[scores.worse_than(self.worst.take(rows))]] = getattr(attack, "name", attack)
+        # Rounding can make a change seem slightly larger than its budget. One in another norm may be much larger.
+        budgets = np.broadcast_to(budget, len(self.window))[rows]
+        sizes = np.where(np.isclose(sizes, budgets, rtol=1e-3, atol=0), np.minimum(sizes, budgets), sizes)
+        for point in self.worst_at:
+            self.worst_at[point] = self.worst_at[point].worst_with(scores.take(np.minimum(sizes, budgets) <= point))
+        for name, worst in self.worst_in.items():
+            column = self.model.scorer.metrics.index(name)
+            self.worst_in[name] = worst.replacing(scores.take(scores.damages[:, column] > worst.damages[rows, column]))
+        is_smaller = self.is_broken(scores) & (sizes < self.distance[rows])
+        self.smallest = self.smallest.replacing(scores.take(is_smaller))
+        self.distance[rows[is_smaller]] = sizes[is_smaller]
+
+    def attack(
+        self,
+        attack: PlannedAttack,
+        rows: np.ndarray,
+        others: Sequence["Findings"] = (),
+        run: Callable[[np.ndarray], Trial] | None = None,
+    ) -> Scores:
+        """Runs an attack at its own budget, as a row of the report, and has `others` score its results too.
+
+        `run` takes the rows, and replaces a single run of the attack.
+        """
         before = self.worst if attack.follows_others else self.clean
         self.arrays["attack", attack.name, "statistics"] = before.statistics
         if not len(rows):
             return self.clean.take(rows)
         started = time.perf_counter()
-        scores, without_gradient, calls = self._try_attack(attack, rows, attack.threat.epsilon, None, None)
+        scores, without_gradient, calls = run(rows) if run else self.trial(attack, rows, attack.threat.epsilon)
         counts = {"seconds": time.perf_counter() - started, "calls": calls, "examples": len(rows)}
         counts["harmed"] = np.sum(scores.damage > self.clean.damage[rows])
         counts["no_gradient"] = 0 if attack.adaptive else before.survives[without_gradient].sum()
@@ -133,6 +222,20 @@ class Findings:
             other._receive(attack, scores)
         return scores
 
+    def for_other_metric(self, model: ScoredModel) -> "Findings":
+        """Findings for the same model under another metric. They start from the versions that are worst in it."""
+        other = Findings(self.window, model, self.plan, self.is_random)
+        worst = self.worst_in[model.scorer.metrics[0]]
+        worst = worst.replacing(self.worst.take(np.all(worst.damages == self.worst.damages, 1)))
+        other.keep(other.score(self.window.rows, worst.x), "", self.plan.epsilon)
+        return other
+
+    def take_over(self, other: "Findings", name: str) -> None:
+        """Keeps what attacks have found in the findings of `for_other_metric`, and counts their calls."""
+        self.calls += other.calls
+        if len(rows := np.flatnonzero(other.found_by != "")):
+            self.keep(self.score(rows, other.worst.x), name, self.plan.epsilon)
+
     def score_constant_answer(self) -> None:
         """Scores every label against the model's answer to one fixed input of noise."""
         noise = {}
@@ -146,25 +249,31 @@ class Findings:
     def finish(self) -> dict[tuple[str, str, str], np.ndarray]:
         for budget, worst in self.worst_at.items():
             self.arrays["worst", repr(budget), "statistics"] = worst.statistics
+        for name, worst in self.worst_in.items():
+            self.arrays["worst in", name, "statistics"] = worst.statistics
+        self.count("cost", "", "calls", self.calls)
+        clean, worst_case = self.metric(self.clean.damage), self.metric(self.worst.damage)
+        names = [example.name for example in self.window.examples]
+        for field, column in zip(COLUMNS, (names, clean, worst_case, self.distance), strict=True):
+            self.arrays["examples", "", field] = column
         return {key: np.asarray(values) for key, values in self.arrays.items()}
 
     def metric(self, damage: Any) -> Any:
         """Turns damage back into the metric's value."""
-        return (-damage if self.plan.task.higher_is_better else damage) + 0.0  # The sum makes -0.0 print as 0.0.
+        return (-damage if self.task.higher_is_better else damage) + 0.0  # The sum makes -0.0 print as 0.0.
 
     def _score_once(self, rows: np.ndarray, inputs: Any, batch_size: int | None = None) -> Scores:
-        self.count("cost", "", "calls", len(rows))
-        stacks = self.window.stacks(rows, batch_size or self.model.scorer.batch_size, inputs)
-        return self.model.scorer.score(stacks, self.plan.asked_metrics)
+        self.calls += len(rows)
+        return self.model.scorer.score(self.window.stacks(rows, batch_size or self.model.scorer.batch_size, inputs))
 
-    def _try_attack(
-        self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: Any, starts: Any
-    ) -> tuple[Any, ...]:
-        if starts is None:
-            starts = (self.worst_at.get(epsilon, self.clean) if attack.warm_start else self.clean).x
-        inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, starts)
-        self.count("cost", "", "calls", calls)
-        return self.score(rows, inputs), without_gradient, calls
+    def _sizes(self, scores: Scores) -> np.ndarray:
+        """The size of each version's change, as the report's threat measures it."""
+        sizes = np.zeros(len(self.window))
+        for stack in self.window.stacks(scores.rows):
+            attacked = np.stack(list(scores.x[np.searchsorted(scores.rows, stack.rows)]))
+            change = np.subtract(attacked, stack.x, dtype=np.float64).astype("f")
+            sizes[stack.rows] = self.plan.threat.size(tf.constant(change))
+        return sizes[scores.rows]
 
     def _receive(self, attack: PlannedAttack, made: Scores) -> None:
         """Scores inputs that were made for the evaluated model."""

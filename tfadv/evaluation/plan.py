@@ -1,18 +1,22 @@
 """What an evaluation will do: its threat, the models that it scores, and the attacks that each of them gets."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfadv.attacks.base import Attack
+from tfadv.attacks.batch import in_dtype_of
+from tfadv.attacks.restart import Restart, Steps
 from tfadv.attacks.white_box import Mode, WhiteBox
 from tfadv.core.tensors import largest
 from tfadv.engine.gradients import NoGradientError
 from tfadv.engine.loop import Outcome
+from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.scoring import Scorer
 from tfadv.evaluation.windows import Stack, Window
 from tfadv.tasks import Task
@@ -37,18 +41,20 @@ class PlannedAttack:
     Attributes:
         threat: the layer's, with the epsilon that the data's dtype can use.
         victim: the model to attack. It is `None` for a transfer attack, which was built on another model or on none.
+        scorer: the model's, whose batch size the attack shares.
         stop_early: drop broken examples, where the attack and the task allow it.
         follows_others: it gets only the survivors of the attacks before it, so its figure includes theirs.
         is_shared: defences and other models are scored on its results too.
         adaptive: pass gradients straight through cuts, and average them over a random model.
         warm_start: go on from each example's worst version so far.
+        is_cut: whether the attack needs gradients, and the model is known to give it none.
     """
 
     name: str
     layer: Attack
     threat: Threat
     victim: Victim | None
-    batch_size: int
+    scorer: Scorer
     metrics: Sequence[str] = ()
     stop_early: bool = False
     follows_others: bool = False
@@ -58,7 +64,7 @@ class PlannedAttack:
 
     def __post_init__(self) -> None:
         self._copy = functools.cache(self._make_copy)
-        self._is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
+        self.is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
 
     @property
     def access(self) -> Literal["gradients", "scores", "transfer"]:
@@ -67,29 +73,74 @@ class PlannedAttack:
             return "transfer"
         return "gradients" if self.layer.uses_gradients else "scores"
 
+    @property
+    def follows_tables(self) -> bool:
+        """Whether this is a restart of the search, which tells it what to do on each step."""
+        return isinstance(self.layer, Restart)
+
+    def renamed(self, name: str) -> "PlannedAttack":
+        """Another row of the report for this attack, which shares its traces."""
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
+
+    @functools.cached_property
+    def for_a_sample(self) -> "PlannedAttack":
+        """The same attack without early stopping, which is traced in half the time."""
+        return dataclasses.replace(self, stop_early=False)
+
+    def samples(self, is_random: bool) -> int:
+        """The gradients that each step averages."""
+        return _SAMPLES if self.adaptive and is_random else 1
+
     def run(
-        self, window: Window, rows: np.ndarray, epsilon: float, steps: int | None, is_random: bool, starts: Any
+        self,
+        window: Window,
+        rows: np.ndarray,
+        epsilon: Any,
+        steps: int | None,
+        is_random: bool,
+        starts: Any,
+        table: Steps | None = None,
     ) -> Found:
-        """Attacks those rows. `starts` has each row's first iterate; a clean input leaves the attack its own."""
+        """Attacks those rows, which are sorted.
+
+        Args:
+            epsilon: one budget, or one for each row of the window.
+            starts: each row's first iterate. A clean input leaves the attack its own.
+            table: what each of `rows` does, if the attack follows tables.
+        """
         inputs: dict[int, np.ndarray] = {}
         without_gradient, calls = [], 0
         # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
-        stacks = window.stacks(rows, None if self._stops_early(is_random) else self.batch_size)
+        stacks = window.stacks(rows, None if self._stops_early(is_random) else self.scorer.batch_size)
         try:
-            for stack in () if self._is_cut else stacks:
+            for stack in () if self.is_cut else stacks:
                 start = np.stack([starts[row] for row in stack.rows]).astype("f") if self.victim else None
-                outcome = self._run_stack(stack, epsilon, steps, is_random, start)
+                given = {} if table is None else {"table": table.take(np.searchsorted(rows, stack.rows))}
+                budget = epsilon[stack.rows] if np.ndim(epsilon) else epsilon
+                outcome = self._run_stack(stack, budget, steps, is_random, start=start, **given)
                 inputs.update(zip(stack.rows, outcome.x.numpy(), strict=True))
                 without_gradient += stack.rows[(outcome.no_gradient | outcome.nan_gradient).numpy()].tolist()
                 calls += int(outcome.calls.numpy().sum()) if self.victim else 0
         except NoGradientError:
             if self.victim is None:
                 raise
-            self._is_cut = not self._overrides_call  # Tracing it again would fail in the same way.
+            self.is_cut = not self._overrides_call  # Tracing it again would fail in the same way.
             return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
-        if self._is_cut:
+        if self.is_cut:
             return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
         return Found(inputs, without_gradient if self.victim else [], calls)
+
+    def nearest_allowed(self, window: Window, inputs: Mapping[int, np.ndarray], budgets: np.ndarray) -> dict[int, Any]:
+        """Moves inputs, which go by row, to points within each row's budget that can be stored."""
+        moved = {}
+        for stack in window.stacks(inputs):
+            clean = tf.constant(stack.x)
+            allowed = self.layer.allowed(self.layer.read_batch(clean, epsilon=budgets[stack.rows], region=stack.region))
+            x = allowed.snap(allowed.project(np.stack([inputs[row] for row in stack.rows])))
+            moved.update(zip(stack.rows, in_dtype_of(clean, x, self.layer.value_range).numpy(), strict=True))
+        return moved
 
     @property
     def _overrides_call(self) -> bool:
@@ -102,19 +153,20 @@ class PlannedAttack:
         """The layer, pointed at the victim. If `settings` are given, they are its epsilon and steps."""
         layer = self.layer
         if self.victim and isinstance(layer, WhiteBox):
-            early = Mode(self.batch_size, self.metrics) if self._stops_early(is_random) else Mode()
-            samples = _SAMPLES if self.adaptive and is_random else 1
-            layer = layer.against(self.victim, early._replace(straight_through=self.adaptive, samples=samples))
+            early = Mode(self.scorer.batch_size, self.metrics) if self._stops_early(is_random) else Mode()
+            mode = early._replace(straight_through=self.adaptive, samples=self.samples(is_random))
+            shape = self.scorer.output_shape if layer.task == self.scorer.task else None
+            layer = layer.against(self.victim, mode._replace(output_shape=shape))
         if settings:
             layer = layer.copy()
             layer.epsilon, layer.steps = settings
         return layer
 
-    def _run_stack(self, stack: Stack, epsilon: float, steps: int | None, is_random: bool, start: Any) -> Outcome:
+    def _run_stack(self, stack: Stack, epsilon: Any, steps: int | None, is_random: bool, **given: Any) -> Outcome:
         name = self.layer.victim and self.layer.victim.input
         keywords: dict[str, Any] = {} if stack.region is None else {"region": stack.region}
         if not self._overrides_call:
-            keywords |= {"others": stack.others if name else None, "start": start}
+            keywords |= {"others": stack.others if name else None, **given}
             outcome = self._copy(is_random).run(stack.x, stack.labels, epsilon=epsilon, steps=steps, **keywords)
             return outcome if self.victim else outcome._replace(x=outcome.checked())
 
@@ -132,23 +184,21 @@ class PlannedAttack:
 
 
 class Fallbacks(NamedTuple):
-    """The attacks that hidden gradients do not stop.
-
-    `adaptive` ascends the training loss, and `adaptive_targeted` aims at classes or at the metric. A random model gets
-    `averaging` in place of the latter and of `square`.
-    """
+    """The attacks that hidden gradients do not stop. `coordinates` is for small inputs."""
 
     adaptive: PlannedAttack
-    adaptive_targeted: PlannedAttack
-    averaging: PlannedAttack
     square: PlannedAttack
+    coordinates: PlannedAttack
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoredModel:
     """The evaluated model, the same behind a defence, or another one that is scored on the same adversarial inputs.
 
-    `fallbacks` is `None` if no attack uses this model's gradients.
+    Attributes:
+        fallbacks: `None` if no attack uses this model's gradients.
+        search: the one of `attacks` that is the default search, if that is to run.
+        for_metric: gives the same model with a search on another metric, if the task can attack that one.
     """
 
     role: Literal["model", "defense", "other"]
@@ -156,6 +206,8 @@ class ScoredModel:
     scorer: Scorer
     attacks: Sequence[PlannedAttack] = ()
     fallbacks: Fallbacks | None = None
+    search: PlannedAttack | None = None
+    for_metric: Callable[[str], "ScoredModel | None"] = lambda name: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,11 +215,12 @@ class Plan:
     """All that is the same for every window.
 
     Attributes:
-        asked_metrics: those that the user named. An example survives until all of them are at their worst.
+        asked_metrics: those that the user named.
         models: the evaluated one comes first.
         budgets: the points of the curve, from small to large. The last is the threat's epsilon.
         curve: the budgets at which attacks run for the curve's sake.
-        curve_steps: run only the first attack there, with this many steps. `None` runs all in full.
+        has_own_curve: whether the user chose those, in which case all attacks run there in full.
+        grid: the smallest change that the inputs can store, if there is one.
     """
 
     task: Task
@@ -179,7 +232,10 @@ class Plan:
     has_default_set: bool
     budgets: Sequence[float]
     curve: Sequence[float]
-    curve_steps: int | None
+    has_own_curve: bool
+    grid: float | None
+    effort: Effort
+    seed: int
 
     @property
     def epsilon(self) -> float:
@@ -188,6 +244,21 @@ class Plan:
     def budget(self, attack: PlannedAttack) -> float:
         """The smallest point of the curve for which this attack's results count."""
         return attack.threat.epsilon if attack.threat.name == self.threat.name else self.epsilon
+
+    def usable(self, budgets: np.ndarray) -> np.ndarray:
+        """The part of each budget that stored inputs can use."""
+        if self.grid is None:
+            return budgets
+        whole = [self.threat.with_epsilon(budget / self.grid).for_integers().epsilon for budget in budgets.tolist()]
+        return np.where(budgets >= self.grid, np.multiply(whole, self.grid), 0.0)
+
+    def reported(self, metrics: Sequence[str]) -> list[str]:
+        """Those of the task's metrics that a report holds. The first is the attacked one."""
+        attacked, *others = metrics
+        if unknown := [name for name in self.asked_metrics if name not in metrics]:
+            raise ValueError(f"The task has no metric {unknown[0]!r}. Choose from: {', '.join(metrics)}.")
+        wanted = self.asked_metrics or [name for name in others if name not in self.task.on_request]
+        return [attacked, *(name for name in others if name in wanted)]
 
     def is_waveform(self, x: np.ndarray) -> bool:
         """Whether a sound file can hold this example."""

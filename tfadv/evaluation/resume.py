@@ -16,6 +16,7 @@ import tfadv
 from tfadv.attacks import description
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import Plan
+from tfadv.evaluation.search import try_briefly
 from tfadv.evaluation.windows import Window
 from tfadv.io.files import atomic_write
 from tfadv.io.result_folder import ResultFolder, same_answers
@@ -104,7 +105,7 @@ def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
     row = first.survivors[:1] if len(first.survivors) else rows[:1]
     for index, attack in enumerate(first.model.attacks):
         if not (index and attack.follows_others):
-            (x,) = first.try_attack(attack, row, attack.threat.epsilon, min(attack.layer.steps, 2)).x
+            (x,) = try_briefly(first, attack, row, attack.threat.epsilon, min(attack.layer.steps, 2)).x
             answers.append(x.ravel()[:: 1 + x.size // _PROBED_VALUES])
     return answers
 
@@ -122,7 +123,15 @@ class RunFolder:
         attacks = [
             [(one.name, one.layer, one.stop_early) for one in (*model.attacks, plan.noise)] for model in plan.models
         ]
-        settings = [plan.task, plan.asked_metrics, plan.budgets, plan.curve_steps, plan.noise.batch_size, attacks]
+        settings = [
+            plan.task,
+            plan.asked_metrics,
+            plan.budgets,
+            plan.has_own_curve,
+            plan.effort,
+            plan.noise.scorer.batch_size,
+            attacks,
+        ]
         described = description.settings([tfadv.__version__, *settings, more_settings, save_examples], names=False)
         self._progress = ResultFolder(path / f".tfadv-progress-{rank}", described)
         self._examples = SavedExamples(path)

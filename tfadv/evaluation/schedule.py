@@ -1,110 +1,134 @@
-"""Which attacks run, in which order, and on which examples. A better search belongs here."""
+"""What happens to one window, in order, and how its model calls are shared out."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfadv.attacks.apgd import APGD, Square
-from tfadv.attacks.base import Attack
-from tfadv.attacks.houdini import Houdini
-from tfadv.attacks.pgd import PGD
+from tfadv.attacks.apgd import CoordinateSearch, Square
+from tfadv.attacks.restart import Restart
+from tfadv.evaluation import checks
+from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.findings import Findings
-from tfadv.evaluation.plan import Fallbacks, PlannedAttack
+from tfadv.evaluation.plan import Fallbacks, PlannedAttack, ScoredModel
+from tfadv.evaluation.search import run_search, search_for
+from tfadv.evaluation.search.distances import Distances
 from tfadv.tasks import Task
 from tfadv.victims.victim import Victim
 
-CURVE_SHARES = (1 / 8, 1 / 4, 1 / 2)  # The default curve is taken at these shares of epsilon.
-_CORNER_STEPS = 20
-_QUERIES_FOR_A_STEP = 25  # On the curve, a search without gradients gets this many queries in place of each step.
+# Of an effort's calls, the search leaves these shares for the checks, and for each example that the curve will need.
+_CHECKS_SHARE, _CURVE_SHARE = 0.08, 0.45
+_OTHER_METRIC_SHARE = 0.08  # Another graded metric starts from this one's results, and needs only this share.
+_QUERIES_ON_THE_CURVE = 500
 
 
-def default_set(victim: Victim, task: Any, metrics: Sequence[str], settings: dict[str, Any]) -> dict[str, Attack]:
-    """The attacks that run unless others are named, by their titles."""
-    attacks: dict[str, Attack] = {
-        "Houdini": Houdini(victim, task, steps=20 if task.picks_one_class else 40, **settings),
-        "APGD": APGD(victim, task, steps=100 if task.picks_one_class else 30, **settings),
-    }
-    if task.picks_one_class:
-        attacks["targeted APGD"] = APGD(victim, task, loss="targeted-dlr", steps=40, restarts=3, **settings)
-    # An attack on top-1 may leave top-5 whole, so each metric that is asked for gets an attack of its own.
-    for name in (name for name in metrics if getattr(task, "metric", name) != name):
-        with contextlib.suppress(ValueError):  # The task reports this metric, but cannot attack it.
-            attacks[f"Houdini on {name}"] = Houdini(
-                victim, dataclasses.replace(task, metric=name), steps=40, **settings
-            )
-    return attacks
-
-
-def fallbacks(victim: Victim, task: Task, settings: dict[str, Any], plan: Callable[..., PlannedAttack]) -> Fallbacks:
+def fallbacks(
+    victim: Victim, task: Task, effort: Effort, settings: dict[str, Any], plan: Callable[..., PlannedAttack]
+) -> Fallbacks:
     """The attacks that run after a check has failed. `plan` takes a title, a layer and flags of `PlannedAttack`."""
-    default = default_set(victim, task, (), settings)
-    # Random answers mislead APGD's choice of steps. A fixed schedule with momentum averages them out.
-    steady = PGD(victim, task, steps=default["APGD"].steps, relative_step=(0.5, 0.02), momentum=0.75, **settings)
-    targeted = "targeted APGD" if task.picks_one_class else "Houdini"
+    queries = (5000 if task.is_right_or_wrong else 500) // (1 if effort.is_full else 10)
     return Fallbacks(
-        plan("adaptive APGD", default["APGD"], adaptive=True),
-        plan(f"adaptive {targeted}", default[targeted], adaptive=True),
-        plan("adaptive PGD", steady, adaptive=True),
-        plan("Square", Square(victim, task, steps=5000 if task.picks_one_class else 500, **settings), warm_start=True),
+        plan("adaptive search", Restart(victim, task, **settings), adaptive=True),
+        plan("Square", Square(victim, task, steps=queries, **settings), warm_start=True),
+        plan("coordinate search", CoordinateSearch(victim, task, steps=queries // 5, **settings), warm_start=True),
     )
 
 
-def curve_steps(task: Task) -> int:
-    """The steps that the first attack gets at each point of the default curve."""
-    return 20 if task.picks_one_class else 10
+def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
+    """All that is done to one window. It depends on no other, which makes resuming and distributing exact."""
+    if not evaluated.task.picks_one_class:  # A classifier's best constant answer follows from the labels.
+        evaluated.score_constant_answer()
+    for findings in (evaluated, *others):
+        _run_attacks(findings, others if findings is evaluated else ())
+        checks.run_checks(findings)
+        _attack_other_metrics(findings)
+    _trace_curve(evaluated)
 
 
-def run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
+def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
     """Runs a model's attacks at their own budgets. `others` are scored on the results of those that are shared."""
-    for index, attack in enumerate(findings.model.attacks):
-        if attack.is_shared or attack.access == "transfer":
-            rows = findings.window.rows
-        elif not attack.follows_others:
-            rows = np.flatnonzero(findings.clean.survives)
-        elif index and (findings.is_random or findings.lacks_gradient[findings.survivors].all()):
-            rows = findings.window.rows[:0]  # Another plain attack would fail too, and the fallbacks will run.
+    for attack in findings.model.attacks:
+        if attack is findings.model.search:
+            _search(findings, attack)
+        elif attack.follows_tables:
+            findings.attack(attack, findings.survivors, run=search_for(findings, attack).open)
         else:
-            rows = findings.survivors
-        findings.attack(attack, rows, others if attack.is_shared else ())
-    if findings.plan.has_default_set and len(findings.survivors) and not findings.is_random:
-        _restart_from_corners(findings)
+            needs_all = attack.is_shared or attack.access == "transfer" or findings.plan.asked_metrics
+            rows = findings.window.rows if needs_all else np.flatnonzero(findings.clean.survives)
+            with findings.on_top():
+                findings.attack(attack, rows, others if attack.is_shared else ())
 
 
-def _restart_from_corners(findings: Findings) -> None:
-    """Runs the first attack again from all values raised, and from all lowered, if that gains on a sample.
-
-    A threshold such as a ReLU hides the gradient of a whole dark background, and random starts seldom get past it.
-    """
-    attack, epsilon = findings.model.attacks[0], findings.plan.epsilon
-
-    def gains(rows: np.ndarray, sign: int) -> bool:
-        before, clean = findings.worst.take(rows), findings.clean.take(rows)
-        starts = {row: findings.window.inputs[row].astype("f") + sign * epsilon for row in rows}
-        found = findings.try_attack(attack, rows, epsilon, _CORNER_STEPS, starts)
-        findings.keep(found, attack, epsilon)
-        findings.worst_by["gradients"] = findings.worst_by["gradients"].worst_with(found)
-        further = found.margin - before.margin > 0.01 * np.abs(before.margin - clean.margin)
-        return bool(further.mean() >= 0.25 or np.any(before.survives & ~found.survives))
-
-    for sign in (1, -1):
-        sample = findings.survivors[: np.clip(len(findings.window) // 8, 2, 16)]
-        if len(sample) and gains(sample, sign) and len(rest := np.setdiff1d(findings.survivors, sample)):
-            gains(rest, sign)
+def _search(findings: Findings, attack: PlannedAttack) -> None:
+    effort, count, rows = findings.plan.effort, len(findings.window), findings.survivors
+    if findings.is_random or findings.lacks_gradient[rows].all():
+        rows = rows[:0]  # Plain gradients are of no use here, and the fallback attacks will run.
+    calls = findings.calls_left - _CHECKS_SHARE * effort.calls * count
+    for_the_curve = _CURVE_SHARE * effort.calls * effort.is_full
+    if findings.task.is_right_or_wrong:
+        run_search(findings, attack, rows, calls - for_the_curve * len(findings.harmed), for_the_curve)
+    else:
+        run_search(findings, attack, rows, calls - for_the_curve * count)
 
 
-def trace_curve(findings: Findings) -> None:
+def _searching_attack(model: ScoredModel, findings: Findings) -> PlannedAttack | None:
+    """The model's search, which must be the adaptive one if that was needed at the full budget."""
+    was_needed = any(attack.adaptive and not attack.is_cut for attack in findings.used_fallbacks)
+    attack = model.fallbacks.adaptive if model.fallbacks and was_needed else model.search
+    return None if attack is None or attack.is_cut else attack
+
+
+def _attack_other_metrics(findings: Findings) -> None:
+    """An attack on top-1 may leave top-5 whole, so each reported metric gets a search of its own."""
+    for name in findings.worst_in if findings.model.search else ():
+        if not findings.can_worsen(name) or not (model := findings.model.for_metric(name)):
+            continue
+        own = findings.for_other_metric(model)
+        calls = findings.plan.effort.calls * (0.5 if own.task.is_right_or_wrong else _OTHER_METRIC_SHARE)
+        if (attack := _searching_attack(model, findings)) and len(rows := own.survivors):
+            calls *= len(rows) * attack.samples(own.is_random)
+            own.keep(search_for(own, attack).run(rows, calls, own.worst.x).scores, attack, own.plan.epsilon)
+        for used, fallback in zip(findings.model.fallbacks or (), model.fallbacks or (), strict=True):
+            if used in findings.used_fallbacks and not used.follows_tables:
+                own.attack(fallback, own.survivors)
+        with findings.on_top() if own.task.is_right_or_wrong else contextlib.nullcontext():
+            findings.take_over(own, f"search on {name}")
+
+
+def _trace_curve(findings: Findings) -> None:
     """Goes from large budgets to small. An example that one budget has not harmed is not tried with a smaller one."""
-    plan, model, larger = findings.plan, findings.model, findings.worst
-    used_fallbacks = [attack for attack in model.fallbacks or () if findings.attacked_by[attack].any()]
-    for budget in reversed(plan.budgets[:-1]):
-        attacks = model.attacks[: 1 if plan.curve_steps else None] if budget in plan.curve else []
-        attacks = [one for one in attacks if one.threat.name == plan.threat.name and one.threat.epsilon > budget]
+    plan, search = findings.plan, _searching_attack(findings.model, findings)
+    distances = Distances(findings, search) if search and findings.task.is_right_or_wrong else None
+    if distances:
+        distances.find()
+    larger, points = findings.worst, sorted(plan.curve, reverse=True)
+    for index, budget in enumerate(points):
         harmed = (larger.damage > findings.clean.damage) | (larger.survives != findings.clean.survives)
-        for attack in (*attacks, *used_fallbacks):
-            steps = plan.curve_steps and plan.curve_steps * (_QUERIES_FOR_A_STEP if attack.access == "scores" else 1)
-            if len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):
-                findings.keep(findings.try_attack(attack, rows, budget, steps), attack, budget)
+        if search and len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):
+            # A broken example's search ends at the first point that it survives. A graded one goes through all.
+            turns = (
+                np.sum(harmed & findings.worst_at[points[-1]].survives)
+                if distances
+                else len(rows) * (len(points) - index)
+            )
+            calls = plan.effort.calls if plan.has_own_curve else findings.calls_left / turns
+            origins = findings.scaled((findings.smallest if distances else larger).take(rows), budget)
+            with findings.on_top() if plan.has_own_curve else contextlib.nullcontext():
+                found = search_for(findings, search, budget).run(rows, calls * len(rows), origins)
+                findings.keep(found.scores, search, budget)
+            if distances:
+                distances.shrink(rows[~found.scores.survives])
+        _other_attacks_within(findings, harmed, budget)
         larger = findings.worst_at[budget]
+
+
+def _other_attacks_within(findings: Findings, harmed: np.ndarray, budget: float) -> None:
+    """The user's attacks run on the user's curve, and a search without gradients runs wherever it was needed."""
+    plan, used = findings.plan, findings.used_fallbacks
+    own = [one for one in findings.model.attacks if one.threat.name == plan.threat.name and one.threat.epsilon > budget]
+    for attack in (*own * plan.has_own_curve, *used):
+        if not attack.follows_tables and len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):
+            steps = None if plan.has_own_curve else min(attack.layer.steps, _QUERIES_ON_THE_CURVE)
+            with findings.on_top():
+                findings.keep(findings.try_attack(attack, rows, budget, steps), attack, budget)

@@ -1,6 +1,6 @@
 """A model's metrics and predictions under a task."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,10 @@ class Scores(NamedTuple):
     Attributes:
         x, answers: arrays of objects, since examples may differ in shape.
         damage: the attacked metric, signed so that the attacker wants it high.
-        survives: whether a reported metric can still get worse.
+        survives: whether it can still get worse.
         margin: the task's smooth measure of how near the model is to failing.
+        damages: the damage in each of the scorer's `metrics`.
+        leads: the task's, if its examples are right or wrong.
     """
 
     rows: np.ndarray
@@ -34,6 +36,8 @@ class Scores(NamedTuple):
     damage: np.ndarray
     survives: np.ndarray
     margin: np.ndarray
+    damages: np.ndarray
+    leads: np.ndarray
 
     def take(self, chosen: Any) -> "Scores":
         return Scores(*(part[chosen] for part in self))
@@ -76,6 +80,8 @@ class Scorer:
         self.task = resolve(task, self.victim.model)
         self.batch_size = arguments.whole_number("batch_size", batch_size, 1)
         self.has_cut = False  # Tracing sets this if some path through the model loses its gradient.
+        self.metrics: list[str] = []  # Tracing sets these to the names of all the task's metrics.
+        self.output_shape: tuple[int, ...] | None = None  # Tracing sets this if it is all that reading labels needs.
         self._is_prepared = isinstance(model, Victim)
         self._graph = Graph(lambda *batch: avoid_batch_of_one(self._score, *batch))
 
@@ -93,26 +99,32 @@ class Scorer:
         answers = list(self._score_arrays(inputs, None, lengths).answers)
         return [text.decode() for text in answers] if self.task.audio else np.stack(answers)
 
-    def score(self, stacks: Iterable[Stack], metrics: Sequence[str] = (), revision: object = None) -> Scores:
-        """Scores batches, in the order of their rows. An example survives until `metrics` too are at their worst."""
+    def score(self, stacks: Iterable[Stack], revision: object = None) -> Scores:
+        """Scores batches, in the order of their rows."""
         parts = []
         for stack in stacks:
-            batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others, tuple(metrics)
+            batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others
             answers, *results = (result.numpy() for result in self._graph(*batch, revision=revision))
             parts.append((stack.rows, _objects(stack.x), _objects(answers), *results))
         scores = Scores(*map(np.concatenate, zip(*parts, strict=True)))
         return scores.take(np.argsort(scores.rows))
 
-    def _score(self, x: tf.Tensor, labels: Any, others: Any, metrics: Sequence[str]) -> tuple[tf.Tensor, ...]:
+    def _score(self, x: tf.Tensor, labels: Any, others: Any) -> tuple[tf.Tensor, ...]:
         task = self.task
-        objective = MetricObjective(self.victim, task, lambda *_: None, metrics=metrics)
+        objective = MetricObjective(self.victim, task, lambda *_: None)
         _, outputs, operations = objective.run(x, others, _refuse_nan)
         self.has_cut = has_cut(x, operations)
         if labels is None:
-            return task.predict(outputs), *[tf.zeros(tf.shape(x)[:1])] * 4
+            return task.predict(outputs), *[tf.zeros(tf.shape(x)[:1])] * 6
+        if not task.spatial_labels and not task.labels_need_outputs(outputs):
+            self.output_shape = tuple(outputs.shape[1:])
         labels = task.read_labels(labels, outputs)
         statistics = task.statistics(outputs, labels)
-        return task.predict(outputs), statistics, *objective.damage_of(statistics), task.margin(outputs, labels)
+        metrics, margin = task.example_metrics(statistics), task.margin(outputs, labels)
+        self.metrics = list(metrics)
+        damages = objective.sign * tf.stack([tf.cast(value, tf.float32) for value in metrics.values()], 1)
+        leads = task.leads(outputs, labels) if task.is_right_or_wrong else margin[:, None]
+        return task.predict(outputs), statistics, *objective.damage_of(statistics), margin, damages, leads
 
     def _score_arrays(self, inputs: Any, labels: Any, lengths: Any) -> Scores:
         inputs = np.asarray(arguments.as_tensor(inputs))

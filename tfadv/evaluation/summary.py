@@ -12,6 +12,7 @@ from tfadv.evaluation.plan import Plan, PlannedAttack
 from tfadv.evaluation.resume import Record
 from tfadv.evaluation.windows import Window
 from tfadv.report import verdict
+from tfadv.report.example_table import COLUMNS
 from tfadv.tasks import drawing
 from tfadv.threats import ranges
 
@@ -42,7 +43,9 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "checks": model.checks(),
         "curve": [{"epsilon": 0.0, **model.estimate("clean", "")[metric]}]
         + [{"epsilon": budget, **model.worst(budget)[metric]} for budget in plan.budgets if budget],
-        "curve_steps": plan.curve_steps if plan.curve else None,
+        "curve_steps": None,
+        "effort": plan.effort.name if plan.has_default_set else None,
+        "late_gain": model.late_gain(),
         "classes": model.classes(class_names),
         "class_count": plan.task.class_count(model.statistics("clean", "")),
         "grey_level": _grey_level(plan, first_window.inputs[0]),
@@ -50,10 +53,22 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "victims": [other.as_other_model() for other in others if other.model.role == "other"],
         "model_calls": sum(one.total("cost", "", "calls") for one in models),
     }
+    # A gain counts if it is a break, a thousandth of a graded fraction, or as much of an error in its own units.
+    least = (
+        0
+        if plan.task.is_right_or_wrong
+        else 1e-3 * (1 if plan.task.unit == "%" else abs(results["curve"][-1]["value"]))
+    )
+    results["still_finding_breaks"] = None if (gain := model.late_gain()) is None else gain > least
     if verdict.is_like_a_constant(results):
         results["status"] = "inconclusive"
     results["better_value_range"] = None if verdict.beats_a_constant(results) else _better_range(plan, first_window)
     return results
+
+
+def examples(record: Record) -> dict[str, np.ndarray]:
+    """The table of the evaluated model's examples."""
+    return {column: record.joined((0, "examples", "", column)) for column in COLUMNS}
 
 
 def _grey_level(plan: Plan, x: np.ndarray) -> float | None:
@@ -71,9 +86,7 @@ def _better_range(plan: Plan, window: Window) -> tuple[int, int] | None:
     for other in _USUAL_RANGES:
         inputs = [other[0] + (x.astype(np.float32) - low) / (high - low) * (other[1] - other[0]) for x in window.inputs]
         with contextlib.suppress(Exception):  # A model may fail in any way on inputs that it was not made for.
-            statistics = scorer.score(
-                window.stacks(window.rows, scorer.batch_size, inputs), plan.asked_metrics
-            ).statistics
+            statistics = scorer.score(window.stacks(window.rows, scorer.batch_size, inputs)).statistics
             scores[other] = next(iter(plan.task.pool(statistics).values())) * (1 if plan.task.higher_is_better else -1)
     best = max(scores, key=scores.__getitem__)
     return best if scores[best] > scores[plan.value_range] + 0.05 else None
@@ -86,12 +99,7 @@ class _ModelSummary:
         self._record, self._plan, self._index = record, plan, index
         self.model = plan.models[index]
         self.estimate = functools.cache(self._estimate)
-        task, asked = plan.task, plan.asked_metrics
-        attacked, *others = task.pool(self.statistics("clean", "")[:1])
-        self.metrics = [
-            attacked,
-            *(name for name in others if (name in asked if asked else name not in task.on_request)),
-        ]
+        self.metrics = plan.reported(list(plan.task.pool(self.statistics("clean", "")[:1])))
 
     def statistics(self, section: str, name: str) -> np.ndarray:
         """A window in which an attack was not needed counts as the other attacks left it."""
@@ -110,8 +118,14 @@ class _ModelSummary:
         plan = self._plan
         columns = [("worst", repr(point)) for point in reversed(plan.budgets) if point <= budget] + [("clean", "")]
         columns += [("attack", attack.name) for attack in self.attacks() if plan.budget(attack) <= budget]
+        columns += [("worst in", name) for name in self.metrics[1:] if budget == plan.epsilon]
         columns += [("received", name) for name in self._received()]
         return self._worst_of([self.estimate(*column) for column in columns])
+
+    def late_gain(self) -> float | None:
+        """By how much the last third of the search's calls changed the examples' mean metric."""
+        gains = self._values("search", "", "late_gain")
+        return float(gains.sum()) / len(self.statistics("clean", "")) if len(gains) else None
 
     def constant_answer(self) -> float | None:
         """The attacked metric of the best answer that is known to ignore the input."""

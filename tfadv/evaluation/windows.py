@@ -80,10 +80,10 @@ class Window:
         for row in rows:
             groups.setdefault(self._shapes[row], []).append(row)
         for group in groups.values():
-            for chosen in itertools.batched(group, size or len(group), strict=False):
+            for chosen in np.split(np.array(group), _batch_ends(len(group), size) if size else 1):
                 examples: list[Any] = [self.examples[row] for row in chosen]
                 yield Stack(
-                    np.array(chosen),
+                    chosen,
                     np.stack([(self.inputs if inputs is None else inputs)[row] for row in chosen]),
                     self._task.stack_labels([one.label for one in examples]),
                     {name: _stacked([one.others[name] for one in examples]) for name in examples[0].others},
@@ -93,6 +93,12 @@ class Window:
     def _shape(self, example: Example) -> Any:
         others = tuple(np.shape(part) for part in example.others.values())
         return example.x.shape, example.x.dtype, self._task.label_shape(example.label), others
+
+
+def _batch_ends(examples: int, most: int) -> np.ndarray:
+    """Where to split so many examples: after each `most`, and then by powers of two, so that there are few sizes."""
+    rest = [2**power for power in reversed(range(most.bit_length())) if examples % most & 2**power]
+    return np.cumsum([most] * (examples // most) + rest)[:-1]
 
 
 def _stacked(parts: list[Any]) -> tf.Tensor:

@@ -19,6 +19,7 @@ ORIGIN_KEY = "tfadv"
 _REPORT_FILES = {
     "results.json": rb'"kind": "tfadv-results"',
     "index.html": rb'<meta name="generator" content="tfadv">',
+    "examples.csv": rb"^name,clean,worst_case,distance",
     "index.json": rb'^\{\s*"format_version": \d+,\s*"examples": \[',
 }
 
@@ -61,7 +62,7 @@ def _generations(folder: Path) -> Iterator[tuple[Path, float]]:
     """
     for here, files in walk(folder):
         depth = sum(os.path.exists(outer / SETTINGS_FILE) for outer in (here.resolve(), *here.resolve().parents))
-        own = dict.fromkeys([SETTINGS_FILE, *(path.name for path in files if _is_report_file(path))], math.inf)
+        own = dict.fromkeys([SETTINGS_FILE, *(path.name for path in files if is_report_file(path))], math.inf)
         if "index.json" in own:
             saved = json.loads((here / "index.json").read_bytes())["examples"]
             own |= {example["file"]: depth + 1 if here == folder else math.inf for example in saved}
@@ -69,7 +70,8 @@ def _generations(folder: Path) -> Iterator[tuple[Path, float]]:
             yield path, own.get(path.name) or (depth if depth and is_result(path) else 0)
 
 
-def _is_report_file(path: Path) -> bool:
+def is_report_file(path: Path) -> bool:
+    """Whether `evaluate` wrote this file."""
     if path.name not in _REPORT_FILES:
         return False
     with path.open("rb") as file:

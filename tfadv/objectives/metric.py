@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.engine.gradients import differentiate
+from tfadv.engine.gradients import differentiate, graph_gradient
 from tfadv.engine.objective import Objective, Reading
 from tfadv.tasks import Task
 from tfadv.victims.graph import cuts
-from tfadv.victims.graph.operations import as_separate_graph, recorded
+from tfadv.victims.graph.operations import as_separate_graph, has_effects, recorded
+from tfadv.victims.graph.softening import soften
 from tfadv.victims.victim import Victim
 
 # A score takes outputs, labels, whether they are a target, and the progress. It returns what to raise for each example.
@@ -25,11 +26,13 @@ class Context(NamedTuple):
         labels: as the task has read them.
         others: the model's other inputs.
         memory: what a subclass keeps of the clean input.
+        calls: for each example, 1 if the model had to run on the clean input for all this, and else 0.
     """
 
     labels: Any
     others: dict[str, tf.Tensor]
     memory: Any
+    calls: tf.Tensor
 
 
 class Pass(NamedTuple):
@@ -48,6 +51,9 @@ class MetricObjective(Objective):
         transform: applied to the input before the victim, on every step.
         metrics: an example survives until these, and the attacked one, are at their worst.
         gradient: `"exact"`, `"straight-through"` or `"none"`.
+        softness: if given, each example's width for `softening.soften`.
+        output_shape: that of one example's outputs, if it is known and is all that the task needs to read labels.
+        skips: `latest` of `cuts.straight_through`.
     """
 
     victim: Victim
@@ -57,6 +63,9 @@ class MetricObjective(Objective):
     transform: Callable[[tf.Tensor], tf.Tensor] | None = None
     metrics: Sequence[str] = ()
     gradient: str = "exact"
+    softness: tf.Tensor | None = None
+    output_shape: tuple[int, ...] | None = None
+    skips: tf.Tensor | bool = False
 
     @property
     def has_gradient(self) -> bool:
@@ -67,20 +76,34 @@ class MetricObjective(Objective):
         """Turns a value of the metric into damage."""
         return 1.0 if self.targeted == self.task.higher_is_better else -1.0
 
+    @property
+    def prepares_without_model(self) -> bool:
+        return self.output_shape is not None and type(self)._remember is MetricObjective._remember
+
     def prepare(self, clean: tf.Tensor, data: Any) -> Context:
-        labels, others = data
+        (labels, others), batch = data, tf.shape(clean)[0]
+        if self.prepares_without_model:
+            labels = self.task.read_labels(labels, tf.zeros([batch, *(self.output_shape or ())]))
+            return Context(labels, others, (), tf.zeros([batch], tf.int32))
         seen = dataclasses.replace(self, transform=None).run(clean, others)
         outputs = seen.outputs
         if labels is None:
             labels = self.task.predict(outputs)
         elif not self.task.labels_need_outputs(outputs):  # TensorFlow then leaves this run of the model out.
-            outputs = tf.zeros([tf.shape(clean)[0], *outputs.shape[1:]])
+            outputs = tf.zeros([batch, *outputs.shape[1:]])
         labels = self.task.read_labels(labels, outputs)
-        return Context(labels, others, self._remember(seen, labels))
+        memory = self._remember(seen, labels)
+        runs = outputs is seen.outputs or bool(tf.nest.flatten(memory)) or has_effects(seen.operations)
+        return Context(labels, others, memory, tf.fill([batch], int(runs)))
+
+    def calls_to_prepare(self, context: Context) -> tf.Tensor:
+        return context.calls
 
     def read(self, x: tf.Tensor, context: Context, progress: tf.Tensor) -> Reading:
         def forward(x: tf.Tensor) -> tuple[tf.Tensor, Pass]:
             seen = self.run(x, context.others)
+            if self.softness is not None:
+                soften(seen.operations, self.softness, saturated_too=self.gradient == "straight-through")
             return self._score(seen, context, progress), seen
 
         def reading(gradient: tf.Tensor, score: tf.Tensor, seen: Pass) -> Reading:
@@ -90,11 +113,16 @@ class MetricObjective(Objective):
             found, backward = differentiate(forward, x)
             return reading(backward(None), *found)
 
+        def softened() -> Reading:  # A tape would not use the softened slopes.
+            score, seen = forward(tf.identity(x))
+            return reading(graph_gradient(score, seen.x), score, seen)
+
         if self.gradient == "exact":
-            return as_separate_graph(exact)
+            return as_separate_graph(exact if self.softness is None else softened)
         score, seen = forward(x)
-        gradient = cuts.straight_through(score, x, seen.operations) if self.has_gradient else tf.zeros_like(x)
-        return reading(gradient, score, seen)
+        if not self.has_gradient:
+            return reading(tf.zeros_like(x), score, seen)
+        return reading(cuts.straight_through(score, x, seen.operations, self.skips), score, seen)
 
     def judge(self, x: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
         return self.damage_of(self.task.statistics(self.run(x, context.others).outputs, context.labels))

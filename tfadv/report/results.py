@@ -12,15 +12,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 import tfadv
 from tfadv.io.files import atomic_write
 from tfadv.io.terminal import printable
-from tfadv.report import page, tables, verdict
+from tfadv.report import example_table, page, tables, verdict
 from tfadv.report.tables import Table
 from tfadv.report.verdict import Results
 
 FORMAT_VERSION = 1
-RESULTS, PAGE = "results.json", "index.html"
+RESULTS, PAGE, TABLE = "results.json", "index.html", "examples.csv"
 _KIND = "tfadv-results"
 
 
@@ -40,10 +42,17 @@ class _Shown:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(_Shown):
-    """What `evaluate` found. `results` is the content of `results.json`."""
+    """What `evaluate` found.
+
+    Attributes:
+        results: the content of `results.json`.
+        examples: arrays in the data's order, as `pandas.DataFrame` takes them: each example's `"name"`, its metric when
+            `"clean"` and in the `"worst_case"`, and the `"distance"`, which is the smallest breaking change found.
+    """
 
     results: Results
     gallery: Sequence[dict[str, Any]] = ()
+    examples: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def metric(self) -> str:
@@ -92,10 +101,14 @@ class Report(_Shown):
         return verdict.why_gate_fails(self.results, level)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `index.html` and `results.json`. It replaces an earlier report, and no other file."""
+        """Writes `index.html`, `results.json` and `examples.csv`. It replaces an earlier report, and no other file."""
         folder = Path(folder)
         check_replaceable(folder)
         texts = {PAGE: page.whole(self.results, self.gallery), RESULTS: json.dumps(self.results, indent=1) + "\n"}
+        if self.examples:
+            texts = {TABLE: example_table.to_csv(self.examples), **texts}
+        else:  # An earlier report's table would not match.
+            (folder / TABLE).unlink(missing_ok=True)
         for name, text in texts.items():
             with atomic_write(folder / name) as file:
                 file.write(text.encode(errors="replace"))
@@ -115,24 +128,28 @@ class Report(_Shown):
             raise ValueError(
                 f"{path} has format {version}, and this tfadv reads up to {FORMAT_VERSION}. Upgrade tfadv."
             )
-        return cls(results)
+        table = path.with_name(TABLE)
+        has_table = path.name == RESULTS and "effort" in results and table.exists()
+        return cls(results, examples=example_table.read(table) if has_table else {})
 
     def _parts(self) -> tuple[str, Sequence[str], Sequence[Table]]:
         return verdict.headline(self.results), verdict.sentences(self.results), tables.overview(self.results)
 
 
-def new_report(findings: Results, settings: Results, gallery: Sequence[dict[str, Any]]) -> Report:
+def new_report(
+    findings: Results, settings: Results, gallery: Sequence[dict[str, Any]], examples: dict[str, np.ndarray]
+) -> Report:
     """A report of these findings, with the versions that made them."""
     versions = {name: sys.modules[name].__version__ for name in ("tensorflow", "keras", "numpy")}
     versions |= {name: importlib.metadata.version(name) for name in ("pillow", "scikit-image", "scipy")}
     versions = {"tfadv": tfadv.__version__, "python": platform.python_version(), **versions}
     results = {"kind": _KIND, "format_version": FORMAT_VERSION, **findings, "settings": settings, "versions": versions}
-    return Report(json.loads(json.dumps(results, allow_nan=False)), gallery)
+    return Report(json.loads(json.dumps(results, allow_nan=False)), gallery, examples)
 
 
 def check_replaceable(folder: Path) -> None:
     """Refuses a folder in which a report would overwrite another kind of file."""
-    for name, mark in ((RESULTS, f'"kind": "{_KIND}"'), (PAGE, page.MARK)):
+    for name, mark in ((RESULTS, f'"kind": "{_KIND}"'), (PAGE, page.MARK), (TABLE, example_table.HEADER)):
         if (folder / name).exists():
             with (folder / name).open("rb") as file:
                 if mark.encode() not in file.read(1000):
@@ -165,6 +182,9 @@ class Comparison(_Shown):
         caveats = ["They used different data."] * (old["settings"]["data_sha256"] != new["settings"]["data_sha256"])
         attacks = [[(one["kind"], one["steps"]) for one in part["settings"]["attacks"].values()] for part in (old, new)]
         caveats += ["They used different attacks."] * (attacks[0] != attacks[1])
+        caveats += ["They used different efforts."] * (
+            attacks[0] == attacks[1] and old.get("effort") != new.get("effort")
+        )
         sides = (("first", self.before), ("second", self.after))
         caveats += ["They used different regions."] * (
             old["settings"].get("region", False) != new["settings"].get("region", False)

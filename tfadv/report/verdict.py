@@ -61,6 +61,7 @@ def sentences(results: Results) -> list[str]:
     found += filter(None, [_no_better_than_a_constant(results), _TRUST[results["status"]]])
     if results["status"] == "measured" and not results["default_attacks"]:
         found.append("It holds for the attacks that were named; the default set may find more.")
+    found += filter(None, [_more_effort(results)])
     if results["higher_is_better"] and _estimate(results, "clean")["value"] < 0.15 and beats_a_constant(results):
         found.append("The clean figure is low: check the order of the classes and the preprocessing.")
     found += filter(None, [_unfair_sample(results), _tiny_budget(results), _rounded_budget(results)])
@@ -124,7 +125,22 @@ def _no_better_than_a_constant(results: Results) -> str | None:
     return f"On clean data the model {how} than a constant answer ({figures}): {advice}."
 
 
+def _more_effort(results: Results) -> str | None:
+    gain, worst = results.get("late_gain"), _estimate(results, "worst_case")["value"]
+    if not results.get("effort") or gain is None or results["status"] == "inconclusive":
+        return None
+    if results["effort"] == "quick":
+        return "The effort was quick, so a standard one may find more."
+    if not results["still_finding_breaks"]:
+        return None if worst == 0 and results["higher_is_better"] else "More effort had stopped finding breaks."
+    size = f"{100 * gain:.2g} points" if unit(results) == "%" else f"{gain:.2g}{unit(results)}"
+    advice = ", so a thorough effort may find more" if results["effort"] == "standard" else ""
+    return f"More effort was still finding breaks: the last third of the search gained {size}{advice}."
+
+
 def _weak_attacks(results: Results) -> str | None:
+    if results.get("effort") == "quick":
+        return "A quick effort may miss breaks: use the standard effort, or a thorough one."
     if results["default_attacks"]:
         return None
     return 'The named attacks may be weaker than the default set: leave them out, or name "default" beside them.'

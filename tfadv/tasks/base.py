@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from tfadv.tasks import choices
 from tfadv.tasks.drawing import Names
 from tfadv.tasks.intervals import bootstrap
 from tfadv.victims.graph.logits import Model
@@ -52,6 +53,11 @@ class Task(abc.ABC):
     def picks_one_class(self) -> bool:
         """Whether outputs are logits `(batch, 1, classes)`, and an example is simply right or wrong."""
         return False
+
+    @property
+    def is_right_or_wrong(self) -> bool:
+        """Whether an example's metric is 1 or 0, as `leads` decides. Any other metric is called graded."""
+        return self.picks_one_class
 
     @property
     def total_failure(self) -> float | None:
@@ -151,6 +157,18 @@ class Task(abc.ABC):
     def margin(self, outputs: Any, labels: Any) -> tf.Tensor:
         """A smooth measure that rises as an example nears failure. Square ascends it, and the checks compare it."""
         return self.loss(outputs, labels)
+
+    def leads(self, outputs: Any, labels: Any) -> tf.Tensor:
+        """`(batch, rivals)`, if `is_right_or_wrong`. An example is wrong once one of its rivals leads by over 0."""
+        right, wrong = choices.split(outputs, labels)
+        return wrong[:, 0] - right
+
+    def for_metric(self, name: str) -> "Task | None":
+        """The same task with this metric as the attacked one, or `None` if it cannot attack that metric."""
+        try:
+            return dataclasses.replace(self, metric=name) if hasattr(self, "metric") else None  # type: ignore[type-var]
+        except (TypeError, ValueError):
+            return None
 
     @abc.abstractmethod
     def terms(self, outputs: Any, labels: Any, targeted: bool) -> Terms:

@@ -25,9 +25,9 @@ class Classification(Task):
     """Outputs are `(batch, classes)`; a single output means yes or no. Labels are class indices or one-hot.
 
     Args:
-        metric: `"top1"` or `"top5"`.
+        metric: `"top1"` or `"top5"`; with `multi_label`, `"accuracy"` or `"exact_match"`.
         multi_label: every output is a yes or no of its own, and labels are `(batch, outputs)` zeros and ones. The
-            metrics are then `accuracy` over all labels, which is attacked, and `exact_match`.
+            default metric is then the accuracy over all labels.
         from_logits: whether the outputs are logits, and not probabilities. `None` finds out.
     """
 
@@ -41,11 +41,15 @@ class Classification(Task):
     spatial_labels: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        check_metric(self.metric, ("top1",) if self.multi_label else ("top1", "top5"))
+        check_metric(self.metric, ("top1", "accuracy", "exact_match") if self.multi_label else ("top1", "top5"))
 
     @property
     def picks_one_class(self) -> bool:
         return not self.multi_label
+
+    @property
+    def is_right_or_wrong(self) -> bool:
+        return not self.multi_label or self.metric == "exact_match"
 
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         outputs = model(x)
@@ -113,7 +117,8 @@ class Classification(Task):
     def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
         first, second = statistics[..., 0] / statistics[..., 1], statistics[..., 2] / statistics[..., 3]
         if self.multi_label:
-            return {"accuracy": first, "exact_match": second}
+            attacked = "exact_match" if self.is_right_or_wrong else "accuracy"
+            return attacked_first({"accuracy": first, "exact_match": second}, attacked)
         return attacked_first({"top1": first, "top5": second}, self.metric)
 
     def intervals(self, statistics: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -123,6 +128,9 @@ class Classification(Task):
 
     def constant_answer(self, statistics: np.ndarray) -> float:
         labels = statistics[:, 4:]
+        if self.metric == "exact_match":
+            counts = np.unique(labels[:, : labels.shape[1] // 2], axis=0, return_counts=True)[1]
+            return float(counts.max() / len(labels))
         if self.multi_label:
             yes = labels[:, : labels.shape[1] // 2].mean(0, dtype=np.float64)
             return float(np.maximum(yes, 1 - yes).mean())
@@ -156,18 +164,22 @@ class Classification(Task):
 
     def margin(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """By how much the rival that must win leads the labelled class."""
+        return tf.reduce_max(self.leads(outputs, labels), 1) if self.is_right_or_wrong else self.loss(outputs, labels)
+
+    def leads(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The rivals are the wrong classes, or each label's wrong answer. For top-5, four others must lead as well."""
         if self.multi_label:
-            return self.loss(outputs, labels)
-        right, wrong = choices.split(outputs, labels)
-        return (tf.math.top_k(wrong, 5 if self.metric == "top5" else 1).values[..., -1] - right)[:, 0]
+            return choices.gap(outputs, labels)
+        leads = super().leads(outputs, labels)
+        return tf.math.top_k(leads, tf.shape(leads)[1]).values[:, 4:] if self.metric == "top5" else leads
 
     def terms(self, outputs: tf.Tensor, labels: tf.Tensor, targeted: bool) -> Terms:
-        if self.multi_label or (targeted and self.metric == "top1"):
+        if not self.is_right_or_wrong or (targeted and self.metric != "top5"):
             gap = choices.gap(outputs, labels)
             return Terms(gap, tf.ones_like(gap))
-        right, wrong = choices.split(outputs, labels)
-        rivals = 5 if self.metric == "top5" else _RIVALS
-        gap = tf.math.top_k(wrong[:, 0], tf.minimum(rivals, tf.shape(wrong)[-1] - 1)).values - right
+        leads = choices.gap(outputs, labels) if self.multi_label else super().leads(outputs, labels)
+        rivals = tf.shape(leads)[1] - (0 if self.multi_label else 1)
+        gap = tf.math.top_k(leads, tf.minimum(5 if self.metric == "top5" else _RIVALS, rivals)).values
         if self.metric == "top5":  # All five must pass the right class.
             return Terms(gap, tf.ones_like(gap))
         # The runner-up may be the hardest class to move, so several rivals compete until one of them has won.

@@ -7,13 +7,16 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
-from tfadv.core.tensors import choose, example_axes, largest
+from tfadv.core.tensors import choose, example_axes, largest, unit_length
 from tfadv.engine.gradients import NoGradientError
 from tfadv.victims.graph.operations import functions_of
 
 _STEPS = dict.fromkeys(("Ceil", "Floor", "Rint", "Round", "Sign", "StopGradient", "PreventGradient"), "Identity")
 # These cut the gradient too, but their result does not resemble their input, so a gradient of 1 would mean nothing.
 _CHOICES = ("ArgMax", "ArgMin", "Bucketize", "FloorDiv")
+# These can hide or scramble a gradient. They count only on the input itself, since activations are made of them too.
+_BENDS = ("Sqrt", "Pow", "IdentityN", "Sin", "Cos", "FloorMod", "Sigmoid", "Tanh")
+_ALIKE = 0.5  # A tensor resembles the input if their correlation is at least this strong.
 
 
 def rounding_as_identity() -> contextlib.AbstractContextManager[None]:
@@ -21,8 +24,13 @@ def rounding_as_identity() -> contextlib.AbstractContextManager[None]:
     return tf.compat.v1.get_default_graph().gradient_override_map(_STEPS)
 
 
-def straight_through(score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Operation]) -> tf.Tensor:
+def straight_through(
+    score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Operation], latest: tf.Tensor | bool = False
+) -> tf.Tensor:
     """The gradient at the earliest tensor that has one and has the shape of `x`, as if all before it were the identity.
+
+    For the examples that are marked in `latest`, it is taken at the last such tensor that still resembles `x`. That
+    skips a step whose gradient is there but misleads, such as a fine ripple.
 
     Reference: Athalye, Carlini and Wagner's backward pass differentiable approximation.
     """
@@ -36,19 +44,36 @@ def straight_through(score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Ope
     for start in sorted({0, barred}):
         # TensorFlow raises InvalidArgumentError when it differentiates a loop for the second time.
         with contextlib.suppress(LookupError, tf.errors.InvalidArgumentError):
-            found = [gradient for gradient in tf.gradients(score, candidates[start:]) if gradient is not None]
+            pairs = zip(candidates[start:], tf.gradients(score, candidates[start:]), strict=True)
+            found = [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
             break
     if not found:
         raise NoGradientError
 
-    chosen = tf.zeros_like(x)
-    for gradient in reversed(found):
-        gradient = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
-        fits = tf.reduce_all(tf.shape(gradient) == tf.shape(x))
-        gradient = tf.ensure_shape(tf.cond(fits, lambda g=gradient: g, lambda: tf.zeros_like(x)), x.shape)
+    chosen, is_settled = tf.zeros_like(x), tf.zeros(tf.shape(x)[:1], tf.bool)
+    for pair in reversed(found):
+        tensor, gradient = (_like(x, part) for part in pair)
+        likeness = _correlation(tensor, x)
+        # A step such as `1 - x` turns the gradient round.
+        gradient = choose(likeness < -_ALIKE, -gradient, gradient)
         whole = tf.reduce_all(tf.math.is_finite(gradient), example_axes(x)) & (largest(gradient) > 0)
-        chosen = choose(whole | (largest(chosen) == 0), gradient, chosen)
+        chosen = choose(~is_settled & (whole | (largest(chosen) == 0)), gradient, chosen)
+        is_settled |= latest & whole & (tf.abs(likeness) > _ALIKE)
     return chosen
+
+
+def _like(x: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor in float32, or zeros if it turns out to have another shape than `x`."""
+    tensor = tf.cast(tf.convert_to_tensor(tensor), tf.float32)
+    fits = tf.reduce_all(tf.shape(tensor) == tf.shape(x))
+    flat = tf.pad(tf.reshape(tensor, [-1]), [[0, tf.maximum(tf.size(x) - tf.size(tensor), 0)]])[: tf.size(x)]
+    return tf.ensure_shape(tf.where(fits, tf.reshape(flat, tf.shape(x)), 0.0), x.shape)
+
+
+def _correlation(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    axes = example_axes(first)
+    first, second = (unit_length(part - tf.reduce_mean(part, axes, keepdims=True)) for part in (first, second))
+    return tf.reduce_sum(first * second, axes)
 
 
 def has_cut(x: tf.Tensor, operations: Sequence[tf.Operation]) -> bool:
@@ -56,8 +81,7 @@ def has_cut(x: tf.Tensor, operations: Sequence[tf.Operation]) -> bool:
 
     def cuts(operation: tf.Operation) -> bool:
         source = operation.inputs[0]
-        # A power, a custom gradient or a threshold counts only on the input itself: activations are made of them.
-        if operation.type in ("Sqrt", "Pow", "IdentityN") or (operation.type == "Cast" and source.dtype.is_bool):
+        if operation.type in _BENDS or (operation.type == "Cast" and source.dtype.is_bool):
             return _may_match(source.shape, x.shape)
         if operation.type == "Cast":
             return source.dtype.is_floating and not operation.outputs[0].dtype.is_floating

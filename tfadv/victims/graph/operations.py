@@ -47,6 +47,11 @@ def calls_python(trace: Any) -> bool:
     return any("PyFunc" in op.type for op in trace.graph.get_operations())
 
 
+def has_effects(operations: Sequence[tf.Operation]) -> bool:
+    """Whether TensorFlow runs some of these operations even if nothing uses their results."""
+    return any("PyFunc" in op.type or op.type.startswith("Assign") for op in operations)
+
+
 def uses_first_input(trace: Any) -> bool:
     """Python code that ignores the tensor that it is traced with leaves a concrete function that does not."""
     return bool(trace.inputs[0].consumers())

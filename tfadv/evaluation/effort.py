@@ -1,0 +1,44 @@
+"""How hard an evaluation tries."""
+
+from typing import NamedTuple
+
+CURVE_SHARES = (1 / 8, 1 / 4, 1 / 2)  # The default curve is taken at these shares of epsilon.
+
+
+class Effort(NamedTuple):
+    """What each part of an evaluation may spend. Calls are means over a window's examples.
+
+    Attributes:
+        calls: the most model calls for each example, with the checks and the curve.
+        patience: the search goes on with an example while it expects a break within this many calls.
+        refinements: the most attempts to break an example with a smaller change.
+        precision: those attempts end once the smallest change is known to within this share.
+        smallest_share: they also end at this share of epsilon, below which a change is only scaled down.
+        searches_for_distance: how often new restarts then look for a still smaller change.
+        is_full: false for an effort that leaves out the curve and the costly checks, and so passes no gate.
+    """
+
+    name: str
+    calls: int
+    patience: float
+    refinements: int
+    precision: float
+    smallest_share: float
+    searches_for_distance: int = 0
+    is_full: bool = True
+
+
+EFFORTS = {
+    effort.name: effort
+    for effort in (
+        Effort("quick", 30, 2_000, 0, 1.0, 1.0, is_full=False),
+        Effort("standard", 150, 20_000, 4, 0.03, CURVE_SHARES[0]),
+        Effort("thorough", 1000, 2_000_000, 12, 0.003, 0.0, 2),
+    )
+}
+
+
+def read_effort(name: object) -> Effort:
+    if not isinstance(name, str) or name.lower() not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {name!r}.")
+    return EFFORTS[name.lower()]

@@ -1,0 +1,112 @@
+"""What both kinds of search share: running a restart, its starting point, and the best version so far."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfadv.evaluation.findings import Findings, Trial
+from tfadv.evaluation.plan import PlannedAttack
+from tfadv.evaluation.scoring import Scores
+from tfadv.evaluation.search.recipes import Recipe
+
+# A break must lead by this share of the clean margin, so that it is still one in another batch or on another device.
+_SAFE_LEAD = 1e-3
+
+
+class Search(abc.ABC):
+    """Restarts on the examples of one window, each within its own budget.
+
+    Attributes:
+        best: each example's worst version that this search knows.
+        calls_for_a_break: what `run` holds back from its calls for each example that it breaks.
+        late_gain: the damage that was found in the last third of the calls that `run` spent.
+    """
+
+    def __init__(self, findings: Findings, attack: PlannedAttack, budgets: Any) -> None:
+        self.findings, self.attack, self.random = findings, attack, findings.random
+        self.budgets = np.broadcast_to(np.asarray(budgets, float), len(findings.window))
+        self.best = findings.worst if np.all(self.budgets >= findings.plan.epsilon) else findings.clean
+        self.calls_for_a_break = self.late_gain = 0.0
+        self._has_gradient = np.zeros(len(findings.window), bool)
+        self._attack_calls = 0
+        self._size_of_ones = functools.cache(lambda shape: float(findings.plan.threat.size(tf.ones((1, *shape)))[0]))
+        self._gains: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
+
+    def open(self, rows: np.ndarray, steps: int | None = None) -> Trial:
+        """The first restart: Houdini with exact gradients from the clean input. A weak model needs no more."""
+        recipe = self._opening()
+        found = self.restart(rows, dataclasses.replace(recipe, steps=steps or recipe.steps), self.findings.clean.x)
+        return self._trial(rows)._replace(scores=found)
+
+    def run(self, rows: np.ndarray, calls: float, origins: Any = None) -> Trial:
+        """Restarts on those rows until more would gain little, or `calls` are spent in all.
+
+        `origins` are versions, by row, that were found for another budget or metric. The search then starts there.
+        """
+        first = self.findings.calls
+        if origins is not None:
+            recipe = self._carrying_on(calls / len(rows) / self.attack.samples(self.findings.is_random))
+            if count := self._affordable(recipe, first + calls):
+                self.restart(rows[:count], recipe, origins)
+        self._search(rows, first + calls)
+        late = first + 2 / 3 * (self.findings.calls - first)
+        self.late_gain = sum(gain for at, gain in self._gains if at > late)
+        return self._trial(rows)
+
+    def restart(self, rows: np.ndarray, recipe: Recipe, origins: Any = None) -> Scores:
+        """Runs one restart on each of those rows, and returns its results. It starts from `origins`, or the best."""
+        findings = self.findings
+        starts = {
+            row: self._start(row, (self.best.x if origins is None else origins)[row], redrawn, shift)
+            for row, redrawn, shift in zip(rows, *recipe.starts(len(rows)), strict=True)
+        }
+        enough = _SAFE_LEAD * np.abs(findings.clean.margin[rows])
+        table = recipe.table(self._rivals(rows), enough)
+        trial = findings.trial(self.attack, rows, self.budgets, recipe.steps, starts, table)
+        findings.skipping[rows] = np.where(
+            trial.scores.worse_than(self.best.take(rows)), table.skips, findings.skipping[rows]
+        )
+        before, self.best = self.best, self.best.worst_with(trial.scores)
+        self._has_gradient[np.setdiff1d(rows, trial.without_gradient)] = True
+        self._attack_calls += trial.calls
+        self._gains.append((findings.calls, float(np.nansum(self.best.damage - before.damage))))
+        return trial.scores
+
+    @abc.abstractmethod
+    def _opening(self) -> Recipe: ...
+
+    @abc.abstractmethod
+    def _carrying_on(self, calls: float) -> Recipe:
+        """The restart from a version that was found elsewhere, if each example has this many calls in all."""
+
+    @abc.abstractmethod
+    def _search(self, rows: np.ndarray, limit: float) -> None:
+        """Runs restarts while the window's calls stay under `limit`."""
+
+    def _rivals(self, rows: np.ndarray) -> np.ndarray:
+        """The rivals that a recipe's ranks refer to."""
+        return np.zeros((len(rows), 0), "int32")
+
+    def _affordable(self, recipe: Recipe, limit: float) -> int:
+        """How many examples can take this restart."""
+        samples = self.attack.samples(self.findings.is_random)
+        left = limit - self.findings.calls - self.calls_for_a_break * sum(gain for _, gain in self._gains)
+        return max(int(left // (samples * (recipe.steps + 2))), 0)
+
+    def _start(self, row: int, origin: np.ndarray, redrawn: float, shift: float) -> np.ndarray:
+        """`origin` with this share of its values drawn anew. A `shift` of 1 or -1 raises or lowers all of those."""
+        example, start = self.findings.window.examples[row], origin.astype("f")
+        if not redrawn:
+            return start
+        direction = shift + (1 - abs(shift)) * self.random.uniform(-1, 1, start.shape).astype("f")
+        direction *= 1 if example.region is None else example.region
+        drawn = example.x + self.budgets[row] * direction / self._size_of_ones(start.shape)
+        return np.where(self.random.random(start.shape) < redrawn, drawn, start)
+
+    def _trial(self, rows: np.ndarray) -> Trial:
+        lacking = rows[~self._has_gradient[rows]] if self._gains else rows[:0]
+        return Trial(self.best.take(rows), lacking.tolist(), self._attack_calls)
