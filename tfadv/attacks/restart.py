@@ -22,27 +22,27 @@ class Steps(NamedTuple):
 
     Attributes:
         objective: what to raise. `"rivals"` is for a task whose examples are right or wrong, and follows `weights`.
+        rivals: `(examples, rivals)`, some places in the task's `leads`.
         size: of the step, as a share of epsilon.
         momentum: the decay of the sum of past gradients.
         softness: the width of the rectifiers' softened gradient; 0 is exact.
         sigma: Houdini's, as a share of the gaps that are yet to close.
-        rivals: `(examples, rivals)`, some places in the task's `leads`.
         weights: `(examples, steps, 2 + rivals)`, of Houdini's objective, of the margin, and of those rivals' leads.
-        adapts: `(examples,)`, whether the step also grows after a gain and shrinks after a loss.
-        skips: `(examples,)`, whether a straight-through gradient skips all steps that only reshade the input.
         enough: `(examples,)`, the margin at which an example counts as safely broken.
+        adapts: `(examples,)`, whether the step also grows after a gain and shrinks after a loss.
+        skips: `(examples,)`, whether a straight-through gradient skips all steps whose result resembles the input.
     """
 
     objective: Literal["rivals", "houdini", "loss"]
+    rivals: Any
     size: Any
     momentum: Any
     softness: Any
     sigma: Any
-    rivals: Any
     weights: Any
+    enough: Any
     adapts: Any
     skips: Any
-    enough: Any
 
     def take(self, chosen: np.ndarray) -> "Steps":
         """Those examples' part, as tensors."""

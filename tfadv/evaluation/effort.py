@@ -11,6 +11,7 @@ class Effort(NamedTuple):
     Attributes:
         calls: the most model calls for each example, with the checks and the curve.
         patience: the search goes on with an example while it expects a break within this many calls.
+        restarts: the most that one example gets at one budget.
         refinements: the most attempts to break an example with a smaller change.
         precision: those attempts end once the smallest change is known to within this share.
         smallest_share: they also end at this share of epsilon, below which a change is only scaled down.
@@ -21,6 +22,7 @@ class Effort(NamedTuple):
     name: str
     calls: int
     patience: float
+    restarts: int
     refinements: int
     precision: float
     smallest_share: float
@@ -31,9 +33,9 @@ class Effort(NamedTuple):
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 30, 2_000, 0, 1.0, 1.0, is_full=False),
-        Effort("standard", 150, 20_000, 4, 0.03, CURVE_SHARES[0]),
-        Effort("thorough", 1000, 2_000_000, 12, 0.003, 0.0, 2),
+        Effort("quick", 30, 2_000, 3, 0, 1.0, 1.0, is_full=False),
+        Effort("standard", 150, 30_000, 20, 4, 0.03, CURVE_SHARES[0]),
+        Effort("thorough", 1000, 3_000_000, 150, 12, 0.003, 0.0, 2),
     )
 }
 

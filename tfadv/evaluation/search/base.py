@@ -50,7 +50,7 @@ class Search(abc.ABC):
         first = self.findings.calls
         if origins is not None:
             recipe = self._carrying_on(calls / len(rows) / self.attack.samples(self.findings.is_random))
-            if count := self._affordable(recipe, first + calls):
+            if count := self._affordable(recipe.steps, first + calls):
                 self.restart(rows[:count], recipe, origins)
         self._search(rows, first + calls)
         late = first + 2 / 3 * (self.findings.calls - first)
@@ -91,11 +91,11 @@ class Search(abc.ABC):
         """The rivals that a recipe's ranks refer to."""
         return np.zeros((len(rows), 0), "int32")
 
-    def _affordable(self, recipe: Recipe, limit: float) -> int:
-        """How many examples can take this restart."""
+    def _affordable(self, steps: int, limit: float) -> int:
+        """How many examples can take a restart of so many steps."""
         samples = self.attack.samples(self.findings.is_random)
         left = limit - self.findings.calls - self.calls_for_a_break * sum(gain for _, gain in self._gains)
-        return max(int(left // (samples * (recipe.steps + 2))), 0)
+        return max(int(left // (samples * (steps + 2))), 0)
 
     def _start(self, row: int, origin: np.ndarray, redrawn: float, shift: float) -> np.ndarray:
         """`origin` with this share of its values drawn anew. A `shift` of 1 or -1 raises or lowers all of those."""

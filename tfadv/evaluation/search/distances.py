@@ -50,7 +50,9 @@ class Distances:
             left = self._undecided(rows[findings.distance[rows] > floor], budgets := findings.plan.usable(guess))
             if not 0 < len(left) * (steps + 1) * self._attack.samples(findings.is_random) <= findings.calls_left / 2:
                 break
-            recipe = Recipe(steps, size=(0.8**attempt, 0.1 * 0.8**attempt), skips=findings.skipping[left])
+            recipe = Recipe(
+                steps, size=(size := max(0.6**attempt, 0.1), size / 5), momentum=0.3, skips=findings.skipping[left]
+            )
             origins = findings.scaled(findings.smallest.take(left), budgets)
             self._note(RivalSearch(findings, self._attack, budgets).restart(left, recipe, origins), budgets)
 
@@ -69,6 +71,10 @@ class Distances:
         high = np.minimum(findings.distance, findings.plan.epsilon)
         rise = np.maximum(findings.smallest.leads.max(1) - self._low_margin, 1e-30)
         zero = self._low + np.clip(-self._low_margin / rise, 0, 1) * (high - self._low)
+        # A break that stopped early understates its margin, so the line from the clean input gives a second guess.
+        clean = findings.clean.leads.max(1)
+        beyond = self._low * -clean / np.maximum(self._low_margin - clean, 1e-30)
+        zero = np.where(self._low > 0, np.minimum(zero, np.maximum(beyond, self._low * (1 + precision))), zero)
         return np.minimum(zero * (1 + precision / 4), high * (1 - precision))
 
     def _undecided(self, rows: np.ndarray, budgets: np.ndarray) -> np.ndarray:

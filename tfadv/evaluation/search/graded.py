@@ -38,7 +38,7 @@ class GradedSearch(Search):
                 return
             waiting = rows[turns[kind, rows] == turns[kind, rows].min()]
             count = max(len(rows) // _SAMPLE_SHARE, _SMALLEST_SAMPLE) if np.isinf(gains[kind]) else len(waiting)
-            if not (count := min(count, len(waiting), self._affordable(Recipe(steps), limit))):
+            if not (count := min(count, len(waiting), self._affordable(steps, limit))):
                 return
             chosen = np.sort(self.random.choice(waiting, count, replace=False))
             before = self.best.damage[chosen]

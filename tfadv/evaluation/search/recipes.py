@@ -19,7 +19,7 @@ class Recipe:
         redrawn, shift: the start is the best version so far, with this share of its values drawn anew. A `shift` of 1
             raises all of those by the budget, and -1 lowers them.
         opening: the first steps, as weights `(examples, steps, rivals)` of the rivals' leads. They have the size
-            `opening_size`, and no momentum.
+            `opening_size`, and no momentum. An example whose weights are all 0 has no such steps.
         aim: what the other steps raise: `HOUDINI`, `MARGIN`, or the lead of the rival of this rank.
         aim_until: the progress after which they raise the margin.
         size: the first and the last of those steps, as shares of the budget. They follow a cosine.
@@ -53,9 +53,9 @@ class Recipe:
         def column(value: Any) -> np.ndarray:
             return np.broadcast_to(value, examples)[:, None]
 
-        opened = 0 if self.opening is None else self.opening.shape[1]
-        number = np.arange(LONGEST)
-        progress = np.clip((number - opened) / max(self.steps - opened - 1, 1), 0, 1)
+        opening = np.zeros((examples, 0, ranks)) if self.opening is None else self.opening
+        opened, number = column(opening.shape[1] * opening.any((1, 2))), np.arange(LONGEST)
+        progress = np.clip((number - opened) / np.maximum(self.steps - opened - 1, 1), 0, 1)
         first, last = map(column, self.size)
         size = np.where(number < opened, self.opening_size, last + (first - last) * (1 + np.cos(np.pi * progress)) / 2)
         momentum = column(self.momentum) * (number > opened)
@@ -65,12 +65,7 @@ class Recipe:
 
         aims = np.where(progress <= column(self.aim_until), column(self.aim), MARGIN)
         weights = np.eye(2 + ranks, dtype="f")[aims - HOUDINI]
-        if opened:
-            weights[:, :opened] = np.pad(self.opening, [(0, 0), (0, 0), (2, 0)])
-        floats = (part.astype("f") for part in (size, momentum, softness, sigma))
-        flags = (column(flag)[:, 0].astype(bool) for flag in (self.adapts, self.skips))
-        size, momentum, softness, sigma = floats
-        adapts, skips = flags
-        return Steps(
-            self.objective, size, momentum, softness, sigma, rivals, weights, adapts, skips, enough.astype("f")
-        )
+        opens = opened[:, 0] > 0
+        weights[opens, : opening.shape[1]] = np.pad(opening[opens], [(0, 0), (0, 0), (2, 0)])
+        numbers = (part.astype("f") for part in (size, momentum, softness, sigma, weights, enough))
+        return Steps._make([self.objective, rivals, *numbers, column(self.adapts)[:, 0], column(self.skips)[:, 0]])

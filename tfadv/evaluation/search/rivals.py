@@ -13,115 +13,147 @@ import numpy as np
 
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import PlannedAttack
+from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search.base import Search
 from tfadv.evaluation.search.recipes import HOUDINI, MARGIN, Recipe
 
-RANKS = 9  # A restart may aim at any of this many rivals.
+_RANKS = 9  # A restart may aim at any of this many rivals.
 _RULED_OUT = -1e17  # A rival with a lower lead is the right answer itself, or a class that the model masks.
-_FIRST_STEPS, _GROWTH, _MOST_STEPS = 12, 1.3, 40
+_FIRST_STEPS, _GROWTH, _MOST_STEPS = 14, 1.25, 36  # An example's restarts grow longer by this factor.
 _FEWEST_IN_A_ROUND = 16
+_SCOUTED_ROUNDS, _SCOUTED_SHARE = 3, 16  # So many rounds also take one in 16 of the examples that seem out of reach.
 
 
 class RivalSearch(Search):
-    """Attributes: `tries` counts each example's restarts, and `_leads` holds each rival's best lead so far."""
+    """Breaks as many examples as it can."""
 
     def __init__(self, findings: Findings, attack: PlannedAttack, budgets: Any) -> None:
         super().__init__(findings, attack, budgets)
-        self.tries = np.zeros(len(findings.window), int)
-        self._leads = np.fmax(findings.clean.leads, self.best.leads)
-        self._results: list[np.ndarray] = []  # Each round's margins, with NaN for the examples that it left out.
+        self._tries = np.zeros(len(findings.window), int)
+        self._leads = np.fmax(findings.clean.leads, self.best.leads)  # This is each rival's best lead so far.
+        self._is_fresh = np.zeros(len(findings.window), bool)  # This marks a best version that nothing has polished.
+        self._margins: list[np.ndarray] = []  # These are each round's results, with NaN for the rows that it left out.
 
     @override
     def _opening(self) -> Recipe:
-        return Recipe(8 if self.findings.plan.effort.is_full else 6, aim=HOUDINI)
+        return Recipe(8 if self.findings.plan.effort.is_full else 5, aim=HOUDINI, momentum=0.3)
 
     @override
     def _carrying_on(self, calls: float) -> Recipe:
-        return Recipe(8, aim=HOUDINI, size=(0.7, 0.05))
+        return Recipe(8, aim=HOUDINI, size=(0.7, 0.05), momentum=0.3)
 
     @override
     def _search(self, rows: np.ndarray, limit: float) -> None:
         effort = self.findings.plan.effort
         if effort.is_full:
-            self._sweep(self._open(rows), limit)
-        expected = breaks = 1.0
-        while len(rows := self._open(rows)):
-            # The estimates are scaled by how well they have foretold this window's breaks.
+            self._sweep(self._survivors(rows), limit)
+        self._round(self._nearest_first(self._survivors(rows)), limit)
+        expected, breaks, scouted = 1.0, 1, 0
+        while len(rows := self._survivors(rows[(self._tries[rows] > 0) & (self._tries[rows] < effort.restarts)])):
+            # Where restarts have broken more than was expected, the search expects more.
             chances = self._chances(rows) * max(breaks / expected, 1)
-            steps = self._steps(self.tries[rows[np.argmax(chances)]])
-            wanted = np.sum(chances >= max(chances.max() / 4, 0)) if self.tries[rows].all() else len(rows)
-            count = min(max(wanted, _FEWEST_IN_A_ROUND), np.sum(chances * effort.patience >= steps))
-            count = min(count, self._affordable(Recipe(steps), limit))
-            if not count:
+            is_worth_it = chances * effort.patience >= self._steps(rows)
+            count = min(max(np.sum(chances >= chances.max() / 4), _FEWEST_IN_A_ROUND), is_worth_it.sum())
+            chosen, scouts = rows[np.argsort(-chances)[:count]], rows[:0]
+            if effort.is_full and scouted < _SCOUTED_ROUNDS:
+                scouts, scouted = rows[~is_worth_it & ~np.isin(rows, chosen)], scouted + 1
+                scouts = self.random.permutation(scouts)[: max(len(self._tries) // _SCOUTED_SHARE, 2)]
+            gaps, foretold = self._gaps(scouts), self._chances(chosen).sum()
+            if not self._round(np.concatenate([chosen, scouts]), limit):
                 return
-            picked = np.sort(np.argsort(-self._nearness(rows) if np.isinf(chances).any() else -chances)[:count])
-            if self.tries[chosen := rows[picked]].all():
-                expected += self._chances(chosen).sum()
-            was_tried = self.tries[chosen].all()
-            self._note(self.restart(chosen, self._recipe(chosen, steps)), counts=True)
-            breaks += np.sum(~self.best.survives[chosen]) * was_tried
+            expected, breaks = expected + foretold, breaks + np.sum(~self.best.survives[chosen])
+            # If a scout has closed half of its gap, the chances are wrong for this model, and all get another turn.
+            if np.any(self._gaps(scouts) < gaps / 2):
+                self._round(self._nearest_first(self._survivors(rows)), limit)
+                scouted = 0
 
-    def _open(self, rows: np.ndarray) -> np.ndarray:
-        return rows[self.best.survives[rows]]
+    def _round(self, rows: np.ndarray, limit: float) -> bool:
+        """Gives a restart to as many of the first rows as the limit allows, and returns whether that was any."""
+        if not len(rows):
+            return False
+        steps = int(np.median(self._steps(rows)))
+        if not len(rows := np.sort(rows[: self._affordable(steps, limit)])):
+            return False
+        recipe, before = self._recipe(rows, steps), self.best.take(rows)
+        found = self._restart_and_note(rows, recipe)
+        self._is_fresh[rows] = found.worse_than(before) & (recipe.redrawn == 1)
+        self._tries[rows] += 1
+        self._margins.append(np.full(len(self._tries), np.nan))
+        self._margins[-1][rows] = found.leads.max(1)
+        return True
 
     def _sweep(self, rows: np.ndarray, limit: float) -> None:
         """Jumps to the best point for each rival in turn, as if the model were linear. A far rival may move fastest."""
-        count = min(np.sum(self._leads > _RULED_OUT, 1).max(), RANKS)
-        if count < 2:
-            return
-        opening = np.broadcast_to(np.eye(count, self._ranks, dtype="f"), (len(rows), count, self._ranks))
-        recipe = Recipe(count + 1, opening=opening, opening_size=20.0, softness=0.1)
-        if 0 < len(rows) <= self._affordable(recipe, limit):
-            self._note(self.restart(rows, recipe), counts=False)
+        count = min(np.sum(self._leads > _RULED_OUT, 1).max(), _RANKS)
+        if count > 1 and 0 < len(rows) <= self._affordable(count + 1, limit):
+            opening = np.broadcast_to(np.eye(count, self._ranks), (len(rows), count, self._ranks))
+            self._restart_and_note(rows, Recipe(count + 1, opening=opening, opening_size=20.0, softness=0.1))
 
-    def _note(self, found: Any, *, counts: bool) -> None:
-        self._leads[found.rows] = np.fmax(self._leads[found.rows], found.leads)
-        if counts:
-            self.tries[found.rows] += 1
-            self._results.append(np.full(len(self.tries), np.nan))
-            self._results[-1][found.rows] = found.leads.max(1)
-
-    def _nearness(self, rows: np.ndarray) -> np.ndarray:
-        best, clean = (scores.leads[rows].max(1) for scores in (self.best, self.findings.clean))
-        return best / np.maximum(best - clean, 1e-30)
+    def _restart_and_note(self, rows: np.ndarray, recipe: Recipe) -> Scores:
+        found = self.restart(rows, recipe)
+        self._leads[rows] = np.fmax(self._leads[rows], found.leads)
+        return found
 
     def _chances(self, rows: np.ndarray) -> np.ndarray:
-        """The estimated chance that one more restart breaks each example."""
-        tries = self.tries[rows]
-        if not tries.all():
-            return np.where(tries, 0.0, np.inf)
-        best, clean = (scores.leads[rows].max(1).astype(float) for scores in (self.best, self.findings.clean))
-        gain = np.maximum(best - clean, 1e-30)
-        shortfalls = (best - np.array(self._results)[:, rows]) / gain
-        spread = np.sqrt((np.nansum(np.minimum(shortfalls, 0.3) ** 2, 0) + 0.1**2) / (tries + 1))
-        return 0.5 * np.exp(np.minimum(best, 0) / gain / spread * np.sqrt(tries)) / (tries + 1)
+        """The chance that more restarts soon break each example.
 
-    @staticmethod
-    def _steps(tries: int) -> int:
-        return int(min(_FIRST_STEPS * _GROWTH ** min(tries, 20), _MOST_STEPS))
+        It falls with the gap that is left, and rises with the scatter of the example's own restarts. Both count as
+        shares of the way that the margin has come. The constants are a fit to searches on four hardened MNIST nets.
+        """
+        tries, gaps, gains = self._tries[rows], self._gaps(rows), self._gains_in_margin(rows)
+        shortfalls = np.clip((-gaps - np.array(self._margins)[:, rows]) / gains, 0, 0.5)
+        spread = (0.02 + 0.17 * np.sqrt(np.nansum(shortfalls**2, 0) / tries)) * tries**-0.7
+        return 0.85 * tries**-0.85 * (1 + gaps / gains / (3 * spread)) ** -3
+
+    def _gaps(self, rows: np.ndarray) -> np.ndarray:
+        return np.maximum(-self.best.leads[rows].max(1), 0.0, dtype=float)
+
+    def _gains_in_margin(self, rows: np.ndarray) -> np.ndarray:
+        return np.maximum(self.best.leads[rows].max(1) - self.findings.clean.leads[rows].max(1), 1e-30, dtype=float)
+
+    def _nearest_first(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.argsort(self._gaps(rows) / self._gains_in_margin(rows))]
+
+    def _survivors(self, rows: np.ndarray) -> np.ndarray:
+        return rows[self.best.survives[rows]]
+
+    def _steps(self, rows: np.ndarray) -> np.ndarray:
+        return np.minimum(_FIRST_STEPS * _GROWTH ** np.minimum(self._tries[rows], 20), _MOST_STEPS)
 
     @property
     def _ranks(self) -> int:
-        return min(self._leads.shape[1], RANKS)
+        return min(self._leads.shape[1], _RANKS)
 
     @override
     def _rivals(self, rows: np.ndarray) -> np.ndarray:
-        return np.argsort(-self._leads[rows], 1)[:, :RANKS].astype("int32")
+        return np.argsort(-self._leads[rows], 1)[:, :_RANKS].astype("int32")
 
     def _recipe(self, rows: np.ndarray, steps: int) -> Recipe:
-        random, count = self.random, len(rows)
+        """Draws each example's next restart. A cold one that has just gained is always followed by a warm one."""
+        random, count, tries = self.random, len(rows), self._tries[rows]
+
+        def chance(probability: float) -> np.ndarray:
+            return random.random(count) < probability
+
+        is_warm = (tries > 0) & (self._is_fresh[rows] | chance(0.35))
+        # One restart in six is for rough models: exact gradients, a long memory, and steps that shrink as need be.
+        is_careful = (tries > 1) & chance(1 / 6)
         possible = np.take_along_axis(self._leads[rows], self._rivals(rows), 1) > _RULED_OUT
-        rank = np.minimum(random.geometric(0.3, count) - 1, np.maximum(possible.sum(1) - 1, 0))
-        is_aimed = random.random(count) < 0.6
-        is_warm = (random.random(count) < 0.4) & (self.tries[rows] > 1)
-        direction = random.uniform(-1, 1, possible.shape) + is_aimed[:, None] * np.eye(self._ranks)[rank]
+        rank = np.minimum(random.geometric(0.4, count) - 1, np.maximum(possible.sum(1) - 1, 0))
+        is_aimed = ~is_warm & (tries > 0) & chance(0.6)
+        direction = random.uniform(-1, 1, possible.shape) + 2 * is_aimed[:, None] * np.eye(self._ranks)[rank]
+        direction *= possible & (~is_warm & chance(0.6))[:, None]
         return Recipe(
             steps,
-            redrawn=np.where(is_warm, random.uniform(0, 0.4, count), 1.0),
-            opening=np.repeat((direction * possible)[:, None], 3, 1),
-            aim=np.where(is_aimed, rank, MARGIN),
-            aim_until=0.6,
-            size=(0.7, 0.03),
-            softness=0.3 * np.exp(random.uniform(-0.7, 0.7, count)) * (random.random(count) > 0.1),
-            skips=random.random(count) < 0.5,
+            redrawn=np.where(is_warm, random.uniform(0, 0.2, count) * chance(0.3), 1.0),
+            shift=random.choice([-1, 1], count) * (~is_warm & (tries > 0) & chance(0.15)),
+            opening=np.repeat(direction[:, None], 2, 1),
+            aim=np.where(is_aimed, rank, np.where(chance(0.3), HOUDINI, MARGIN)),
+            aim_until=random.uniform(0.1, 0.7, count),
+            size=(np.where(is_warm, 0.4, 0.75), 0.045),
+            momentum=np.where(is_careful, 0.6, 0.17),
+            adapts=is_careful,
+            softness=np.where(is_warm, 0.17, 0.25) * np.exp(random.uniform(-0.45, 0.45, count)) * ~is_careful,
+            soft_until=0.65,
+            skips=np.where(is_warm, self.findings.skipping[rows], chance(0.5) | (tries == 0)),
         )
