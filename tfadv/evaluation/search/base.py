@@ -95,7 +95,9 @@ class Search(abc.ABC):
         """How many examples can take a restart of so many steps."""
         samples = self.attack.samples(self.findings.is_random)
         left = limit - self.findings.calls - self.calls_for_a_break * sum(gain for _, gain in self._gains)
-        return max(int(left // (samples * (steps + 2))), 0)
+        count = max(int(left // (samples * (steps + 2))), 0)
+        # The copies that fill up a batch are calls too, so this is a count that needs none.
+        return count - count % 8 if count >= 8 else 2 ** count.bit_length() // 2
 
     def _start(self, row: int, origin: np.ndarray, redrawn: float, shift: float) -> np.ndarray:
         """`origin` with this share of its values drawn anew. A `shift` of 1 or -1 raises or lowers all of those."""

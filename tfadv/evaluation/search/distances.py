@@ -20,8 +20,9 @@ class Distances:
 
     def __init__(self, findings: Findings, attack: PlannedAttack) -> None:
         self._findings, self._attack, self._effort = findings, attack, findings.plan.effort
-        # For each example, this is a budget that was too small, and the best margin that was found within it.
-        self._low, self._low_margin = np.zeros(len(findings.window)), findings.clean.leads.max(1).astype(float)
+        # For each example, these are the last two budgets that were too small, and the best margins within them.
+        self._lows, self._margins = np.zeros((2, 2, len(findings.window)))
+        self._failed = findings.clean  # This is the best version within the larger of those.
 
     def find(self) -> None:
         """Shrinks each change. A thorough effort then looks for other changes that are smaller still."""
@@ -41,46 +42,50 @@ class Distances:
     def shrink(self, rows: np.ndarray) -> None:
         """Attacks those broken rows within ever better guesses of their distance."""
         findings, effort = self._findings, self._effort
-        self._low[rows], self._low_margin[rows] = 0, findings.clean.leads[rows].max(1)
+        self._lows[:, rows], self._margins[:, rows] = 0, findings.clean.leads[rows].max(1)
         floor, steps = effort.smallest_share * findings.plan.epsilon, 4 + effort.refinements // 2
         for attempt in range(effort.refinements):
-            guess = self._guess()
             # Until a budget has been too small, the secant's zero is far too high for most models.
-            guess = np.where(self._low > 0, guess, np.maximum(np.minimum(guess, findings.distance / 2), floor))
-            left = self._undecided(rows[findings.distance[rows] > floor], budgets := findings.plan.usable(guess))
+            halved = np.maximum(np.minimum(guess := self._guess(), findings.distance / 2), floor)
+            budgets = findings.plan.usable(np.where(self._lows[-1] > 0, guess, halved))
+            left = self._undecided(rows[findings.distance[rows] > floor], budgets)
             if not 0 < len(left) * (steps + 1) * self._attack.samples(findings.is_random) <= findings.calls_left / 2:
                 break
-            recipe = Recipe(
-                steps, size=(size := max(0.6**attempt, 0.1), size / 5), momentum=0.3, skips=findings.skipping[left]
-            )
-            origins = findings.scaled(findings.smallest.take(left), budgets)
-            self._note(RivalSearch(findings, self._attack, budgets).restart(left, recipe, origins), budgets)
+            size = max(0.75**attempt, 0.2)
+            recipe = Recipe(steps, size=(size, size / 5), momentum=0.3, skips=findings.skipping[left])
+            search = RivalSearch(findings, self._attack, budgets)
+            self._note(search.restart(left, recipe, self._nearest(left, budgets)), budgets)
 
-        # Scaling a change down takes no gradient.
+        # Scaling a change takes no gradient.
         for _ in range(_RESCALINGS if effort.refinements else 0):
             left = self._undecided(rows, budgets := findings.plan.usable(self._guess()))
             if 0 < len(left) <= findings.calls_left:
-                scaled = findings.scaled(findings.smallest.take(left), budgets)
-                self._note(
-                    findings.score(left, self._attack.nearest_allowed(findings.window, scaled, budgets)), budgets
-                )
+                inputs = self._attack.nearest_allowed(findings.window, self._nearest(left, budgets), budgets)
+                self._note(findings.score(left, inputs), budgets)
 
     def _guess(self) -> np.ndarray:
         """A little above the secant's zero, so that the next attempt is likely to succeed."""
         findings, precision = self._findings, self._effort.precision
+        (lower, low), (lower_margin, margin) = self._lows, self._margins
         high = np.minimum(findings.distance, findings.plan.epsilon)
-        rise = np.maximum(findings.smallest.leads.max(1) - self._low_margin, 1e-30)
-        zero = self._low + np.clip(-self._low_margin / rise, 0, 1) * (high - self._low)
-        # A break that stopped early understates its margin, so the line from the clean input gives a second guess.
-        clean = findings.clean.leads.max(1)
-        beyond = self._low * -clean / np.maximum(self._low_margin - clean, 1e-30)
-        zero = np.where(self._low > 0, np.minimum(zero, np.maximum(beyond, self._low * (1 + precision))), zero)
-        return np.minimum(zero * (1 + precision / 4), high * (1 - precision))
+        between = low + (high - low) * -margin / np.maximum(findings.smallest.leads.max(1) - margin, 1e-30)
+        # A break that stopped early understates its margin, so the last two failures give a second guess.
+        beyond = low + (low - lower) * -margin / np.maximum(margin - lower_margin, 1e-30)
+        zero = np.maximum(np.where(low > 0, np.minimum(between, beyond), between), low)
+        return np.minimum(zero * (1 + precision / 2), high * (1 - precision))
+
+    def _nearest(self, rows: np.ndarray, budgets: np.ndarray) -> dict[int, np.ndarray]:
+        """The smallest break, or else the last failure if that is nearer in size, scaled to the budgets."""
+        findings = self._findings
+        is_nearer = budgets[rows] ** 2 < self._lows[-1, rows] * findings.distance[rows]
+        return findings.scaled(findings.smallest.replacing(self._failed.take(rows[is_nearer])).take(rows), budgets)
 
     def _undecided(self, rows: np.ndarray, budgets: np.ndarray) -> np.ndarray:
-        return rows[(self._low[rows] < budgets[rows]) & (budgets[rows] < self._findings.distance[rows])]
+        return rows[(self._lows[-1, rows] < budgets[rows]) & (budgets[rows] < self._findings.distance[rows])]
 
     def _note(self, found: Scores, budgets: np.ndarray) -> None:
         self._findings.keep(found, self._attack, budgets)
         failed = found.take(found.survives)
-        self._low[failed.rows], self._low_margin[failed.rows] = budgets[failed.rows], failed.leads.max(1)
+        self._failed, rows = self._failed.replacing(failed), failed.rows
+        self._lows[:, rows] = self._lows[-1, rows], budgets[rows]
+        self._margins[:, rows] = self._margins[-1, rows], failed.leads.max(1)

@@ -32,6 +32,7 @@ class RivalSearch(Search):
         self._tries = np.zeros(len(findings.window), int)
         self._leads = np.fmax(findings.clean.leads, self.best.leads)  # This is each rival's best lead so far.
         self._is_fresh = np.zeros(len(findings.window), bool)  # This marks a best version that nothing has polished.
+        self._gains_by_kind = {False: [0.005], True: [0.005]}  # The key says whether the restart was careful.
         self._margins: list[np.ndarray] = []  # These are each round's results, with NaN for the rows that it left out.
 
     @override
@@ -74,13 +75,25 @@ class RivalSearch(Search):
         steps = int(np.median(self._steps(rows)))
         if not len(rows := np.sort(rows[: self._affordable(steps, limit)])):
             return False
-        recipe, before = self._recipe(rows, steps), self.best.take(rows)
+        is_repeated = self._tries[rows] > 0
+        is_careful = is_repeated & (self.random.random(len(rows)) < self._careful_share())
+        recipe, before = self._recipe(rows, steps, is_careful), self.best.take(rows)
         found = self._restart_and_note(rows, recipe)
+        gains = (found.leads.max(1) - before.leads.max(1)) / self._gains_in_margin(rows)
+        for kind, gain in zip(
+            is_careful[is_repeated], np.clip(np.nan_to_num(gains[is_repeated]), 0, 0.05), strict=True
+        ):
+            self._gains_by_kind[bool(kind)].append(gain)
         self._is_fresh[rows] = found.worse_than(before) & (recipe.redrawn == 1)
         self._tries[rows] += 1
         self._margins.append(np.full(len(self._tries), np.nan))
         self._margins[-1][rows] = found.leads.max(1)
         return True
+
+    def _careful_share(self) -> float:
+        """The share of careful restarts, which rises if they have gained more than the others in this search."""
+        bold, careful = (np.mean(self._gains_by_kind[kind]) ** 3 for kind in (False, True))
+        return float(np.clip(careful / (bold + careful) if len(self._margins) > 1 else 0.3, 0.12, 0.8))
 
     def _sweep(self, rows: np.ndarray, limit: float) -> None:
         """Jumps to the best point for each rival in turn, as if the model were linear. A far rival may move fastest."""
@@ -128,16 +141,17 @@ class RivalSearch(Search):
     def _rivals(self, rows: np.ndarray) -> np.ndarray:
         return np.argsort(-self._leads[rows], 1)[:, :_RANKS].astype("int32")
 
-    def _recipe(self, rows: np.ndarray, steps: int) -> Recipe:
-        """Draws each example's next restart. A cold one that has just gained is always followed by a warm one."""
+    def _recipe(self, rows: np.ndarray, steps: int, is_careful: np.ndarray) -> Recipe:
+        """Draws each example's next restart. A cold one that has just gained is always followed by a warm one.
+
+        A careful restart is for rough models: it has exact gradients, a long memory, and steps that shrink as need be.
+        """
         random, count, tries = self.random, len(rows), self._tries[rows]
 
-        def chance(probability: float) -> np.ndarray:
+        def chance(probability: Any) -> np.ndarray:
             return random.random(count) < probability
 
-        is_warm = (tries > 0) & (self._is_fresh[rows] | chance(0.35))
-        # One restart in six is for rough models: exact gradients, a long memory, and steps that shrink as need be.
-        is_careful = (tries > 1) & chance(1 / 6)
+        is_warm = (tries > 0) & (self._is_fresh[rows] | chance(np.where(is_careful, 0.8, 0.35)))
         possible = np.take_along_axis(self._leads[rows], self._rivals(rows), 1) > _RULED_OUT
         rank = np.minimum(random.geometric(0.4, count) - 1, np.maximum(possible.sum(1) - 1, 0))
         is_aimed = ~is_warm & (tries > 0) & chance(0.6)
@@ -150,9 +164,9 @@ class RivalSearch(Search):
             opening=np.repeat(direction[:, None], 2, 1),
             aim=np.where(is_aimed, rank, np.where(chance(0.3), HOUDINI, MARGIN)),
             aim_until=random.uniform(0.1, 0.7, count),
-            size=(np.where(is_warm, 0.4, 0.75), 0.045),
-            momentum=np.where(is_careful, 0.6, 0.17),
-            adapts=is_careful,
+            size=(np.where(is_warm, np.where(is_careful, 0.25, 0.4), 0.75), np.where(is_careful, 0.02, 0.045)),
+            momentum=np.where(is_careful, 0.85, 0.17),
+            adapts=is_careful & chance(0.5),
             softness=np.where(is_warm, 0.17, 0.25) * np.exp(random.uniform(-0.45, 0.45, count)) * ~is_careful,
             soft_until=0.65,
             skips=np.where(is_warm, self.findings.skipping[rows], chance(0.5) | (tries == 0)),
