@@ -29,8 +29,8 @@ BUDGET = {"epsilon": 3, "value_range": (0, 255)}
 rng = np.random.default_rng(0)
 x, weights = rng.integers(0, 256, (41, 8, 8, 3), np.uint8), rng.normal(size=(192, 4)) / 100
 y = ((x.reshape(41, -1) - 128.0) @ weights).argmax(1)
-places, attack_window = [], runner.attack_window
-runner.attack_window = lambda findings, others: (
+places, attack_window = [], runner.schedule.attack_window
+runner.schedule.attack_window = lambda findings, others: (
     places.append([findings.window.start, tf.zeros(1).device[-5:]]) or attack_window(findings, others)
 )
 

@@ -58,7 +58,12 @@ def test_every_saved_example_is_inside_the_budget_and_misclassified(default, lin
     saved = np.stack([np.load(default[1] / "examples" / item["file"]) for item in index])
     assert np.abs(saved - linear.x[rows]).max() <= 0.016 + 1e-7
     assert (np.argmax(linear.model(saved), 1) != linear.y[rows]).all()
-    assert sorted(path.name for path in default[1].iterdir()) == ["examples", "index.html", "results.json"]
+    assert sorted(path.name for path in default[1].iterdir()) == [
+        "examples",
+        "examples.csv",
+        "index.html",
+        "results.json",
+    ]
 
 
 def test_l2(linear):
@@ -106,7 +111,9 @@ def test_a_second_evaluation_sees_new_weights_and_a_new_activation(linear):
 
 @pytest.mark.parametrize("kind", [tfadv.PGD, type("Own", (tfadv.PGD,), {})])
 def test_a_step_size_holds_after_epsilon_is_assigned(linear, kind, monkeypatch):
-    monkeypatch.setattr(runner.checks, "run_checks", lambda findings: None)  # So short an attack starts the fallbacks.
+    monkeypatch.setattr(
+        runner.schedule.checks, "run_checks", lambda findings: None
+    )  # So short an attack starts the fallbacks.
 
     def make():
         return kind(linear.model, steps=1, step_size=0.002, random_start=False, **BUDGET)
@@ -188,7 +195,7 @@ def test_a_defence_is_scored_with_the_attacker_unaware_and_aware(linear, pgd):
 
 def test_a_killed_run_resumes_to_the_same_result(linear, pgd, tmp_path, monkeypatch):
     monkeypatch.setattr("tfadv.evaluation.windows._MOST", 32)
-    options, attack_window, seen = {"attacks": [pgd], "save_examples": True}, runner.attack_window, []
+    options, attack_window, seen = {"attacks": [pgd], "save_examples": True}, runner.schedule.attack_window, []
     whole = tfadv.evaluate(linear.model, linear.data, out=tmp_path / "whole", **options)
 
     def dying(findings, others):
@@ -197,7 +204,7 @@ def test_a_killed_run_resumes_to_the_same_result(linear, pgd, tmp_path, monkeypa
             raise KeyboardInterrupt
         return attack_window(findings, others)
 
-    monkeypatch.setattr(runner, "attack_window", dying)
+    monkeypatch.setattr(runner.schedule, "attack_window", dying)
     with pytest.raises(KeyboardInterrupt):
         tfadv.evaluate(linear.model, linear.data, out=tmp_path / "resumed", **options)
     resumed = tfadv.evaluate(linear.model, linear.data, out=tmp_path / "resumed", **options)

@@ -66,7 +66,7 @@ class WhiteBox(Attack):
         start: where to begin, for the examples in which it differs from the input.
     """
 
-    keywords = ("labels", "target", "lengths", "level", "region", "start")
+    keywords: ClassVar[tuple[str, ...]] = ("labels", "target", "lengths", "level", "region", "start")
     takes_any_size = False
     # This is false for an attack that follows the model's scores alone.
     uses_gradients: ClassVar[bool] = True

@@ -234,8 +234,9 @@ class Planner:
 
         @functools.cache
         def for_metric(metric: str) -> ScoredModel | None:
-            task = self.task.for_metric(metric)
-            return task and dataclasses.replace(self, task=task)._model(role, name, victim, True, {}, False)
+            if (task := self.task.for_metric(metric)) is None:
+                return None
+            return dataclasses.replace(self, task=task)._model(role, name, victim, True, {}, False)
 
         fallbacks = schedule.fallbacks(victim, self.task, self.effort, self._settings, fallback)
         return ScoredModel(role, name, scorer, attacks, fallbacks, search, for_metric)

@@ -179,8 +179,10 @@ class Findings:
         # Rounding can make a change seem slightly larger than its budget. One in another norm may be much larger.
         budgets = np.broadcast_to(budget, len(self.window))[rows]
         sizes = np.where(np.isclose(sizes, budgets, rtol=1e-3, atol=0), np.minimum(sizes, budgets), sizes)
+        is_own_threat = isinstance(attack, str) or attack.threat.name == self.plan.threat.name
+        needed = np.minimum(sizes, budgets) if is_own_threat else budgets
         for point in self.worst_at:
-            self.worst_at[point] = self.worst_at[point].worst_with(scores.take(np.minimum(sizes, budgets) <= point))
+            self.worst_at[point] = self.worst_at[point].worst_with(scores.take(needed <= point))
         for name, worst in self.worst_in.items():
             column = self.model.scorer.metrics.index(name)
             self.worst_in[name] = worst.replacing(scores.take(scores.damages[:, column] > worst.damages[rows, column]))

@@ -134,7 +134,7 @@ class PlannedAttack:
 
     def nearest_allowed(self, window: Window, inputs: Mapping[int, np.ndarray], budgets: np.ndarray) -> dict[int, Any]:
         """Moves inputs, which go by row, to points within each row's budget that can be stored."""
-        moved = {}
+        moved: dict[int, Any] = {}
         for stack in window.stacks(inputs):
             clean = tf.constant(stack.x)
             allowed = self.layer.allowed(self.layer.read_batch(clean, epsilon=budgets[stack.rows], region=stack.region))

@@ -46,6 +46,7 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "curve_steps": None,
         "effort": plan.effort.name if plan.has_default_set else None,
         "late_gain": model.late_gain(),
+        "still_finding_breaks": model.was_still_finding_breaks(),
         "classes": model.classes(class_names),
         "class_count": plan.task.class_count(model.statistics("clean", "")),
         "grey_level": _grey_level(plan, first_window.inputs[0]),
@@ -53,13 +54,6 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "victims": [other.as_other_model() for other in others if other.model.role == "other"],
         "model_calls": sum(one.total("cost", "", "calls") for one in models),
     }
-    # A gain counts if it is a break, a thousandth of a graded fraction, or as much of an error in its own units.
-    least = (
-        0
-        if plan.task.is_right_or_wrong
-        else 1e-3 * (1 if plan.task.unit == "%" else abs(results["curve"][-1]["value"]))
-    )
-    results["still_finding_breaks"] = None if (gain := model.late_gain()) is None else gain > least
     if verdict.is_like_a_constant(results):
         results["status"] = "inconclusive"
     results["better_value_range"] = None if verdict.beats_a_constant(results) else _better_range(plan, first_window)
@@ -126,6 +120,13 @@ class _ModelSummary:
         """By how much the last third of the search's calls changed the examples' mean metric."""
         gains = self._values("search", "", "late_gain")
         return float(gains.sum()) / len(self.statistics("clean", "")) if len(gains) else None
+
+    def was_still_finding_breaks(self) -> bool | None:
+        """A late gain counts if it is a break, a tenth of a point, or a thousandth of an error in its own units."""
+        if (gain := self.late_gain()) is None:
+            return None
+        task, worst = self._plan.task, self.worst(self._plan.epsilon)[self.metrics[0]]["value"]
+        return gain > (0 if task.is_right_or_wrong else 1e-3 * (1 if task.unit == "%" else abs(worst)))
 
     def constant_answer(self) -> float | None:
         """The attacked metric of the best answer that is known to ignore the input."""

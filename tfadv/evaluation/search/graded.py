@@ -58,8 +58,7 @@ class GradedSearch(Search):
     def _anew(self, count: int, steps: int) -> Recipe:
         """Starts at a random point, with softened gradients and any sigma."""
         sigma = np.exp(self.random.uniform(np.log(0.2), np.log(2), count))
-        settings = {"softness": 0.1, "sigma": (sigma, sigma / 4), "skips": self._coin(count)}
-        return Recipe(steps, "houdini", redrawn=1.0, **settings)
+        return Recipe(steps, "houdini", redrawn=1.0, softness=0.1, sigma=(sigma, sigma / 4), skips=self._coin(count))
 
     def _by_loss(self, count: int, steps: int) -> Recipe:
         """Raises the training loss with steps that adapt, which suits rough models."""
