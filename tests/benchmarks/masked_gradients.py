@@ -2,23 +2,14 @@
 
 import argparse
 
-import tensorflow as tf
-
 import tfadv
 from tests import known
 from tests.benchmarks import common
 from tests.benchmarks.disguises import DISGUISES
 
 
-def jpeg(model):
-    def compress(image):
-        return tf.image.adjust_jpeg_quality(image, 100)
-
-    return lambda x: model(tf.ensure_shape(tf.map_fn(compress, x), x.shape))
-
-
 def main():
-    disguises = {"plain": lambda model: model, **DISGUISES, "JPEG at quality 100": jpeg}
+    disguises = {"plain": lambda model: model, **DISGUISES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="madry_tiny", choices=known.EPSILONS)
     parser.add_argument("--size", type=int, default=100)

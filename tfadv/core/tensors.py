@@ -26,6 +26,12 @@ def expand_like(values: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return values[(..., *[None] * (x.shape.rank - values.shape.rank))]
 
 
+def spread_over(values: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
+    """The same for a network's inner tensor, whose first axis may hold several rows for each example."""
+    rows = tf.shape(layer, tf.int64)[0]
+    return expand_like(tf.gather(values, tf.range(rows) * tf.size(values, tf.int64) // rows), layer)
+
+
 def divide_by(x: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """Divides each example by its own size, and leaves an example of size 0 at 0."""
     return x / expand_like(tf.where(size > 0, size, 1.0), x)

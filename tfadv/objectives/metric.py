@@ -53,7 +53,7 @@ class MetricObjective(Objective):
         gradient: `"exact"`, `"straight-through"` or `"none"`.
         softness: if given, each example's width for `softening.soften`.
         output_shape: that of one example's outputs, if it is known and is all that the task needs to read labels.
-        skips: `latest` of `cuts.straight_through`.
+        skips: as for `cuts.straight_through`.
     """
 
     victim: Victim
@@ -65,7 +65,7 @@ class MetricObjective(Objective):
     gradient: str = "exact"
     softness: tf.Tensor | None = None
     output_shape: tuple[int, ...] | None = None
-    skips: tf.Tensor | bool = False
+    skips: tf.Tensor | None = None
 
     @property
     def has_gradient(self) -> bool:

@@ -1,13 +1,14 @@
 """Operations that cut a model's gradient, such as rounding: finding them, and passing a gradient through them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
-from tfadv.core.tensors import choose, example_axes, largest, unit_length
+from tfadv.core.tensors import choose, example_axes, largest, spread_over, unit_length
 from tfadv.engine.gradients import NoGradientError
 from tfadv.victims.graph.operations import functions_of
 
@@ -15,7 +16,7 @@ _STEPS = dict.fromkeys(("Ceil", "Floor", "Rint", "Round", "Sign", "StopGradient"
 # These cut the gradient too, but their result does not resemble their input, so a gradient of 1 would mean nothing.
 _CHOICES = ("ArgMax", "ArgMin", "Bucketize", "FloorDiv")
 # These can hide or scramble a gradient. They count only on the input itself, since activations are made of them too.
-_BENDS = ("Sqrt", "Pow", "IdentityN", "Sin", "Cos", "FloorMod", "Sigmoid", "Tanh")
+_BENDS = ("Sqrt", "Pow", "Sin", "Cos", "FloorMod", "Sigmoid", "Tanh")
 _ALIKE = 0.5  # A tensor resembles the input if their correlation is at least this strong.
 
 
@@ -24,19 +25,20 @@ def rounding_as_identity() -> contextlib.AbstractContextManager[None]:
     return tf.compat.v1.get_default_graph().gradient_override_map(_STEPS)
 
 
-def straight_through(
-    score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Operation], latest: tf.Tensor | bool = False
-) -> tf.Tensor:
+def straight_through(score: tf.Tensor, x: tf.Tensor, operations: Sequence[tf.Operation], skips: tf.Tensor) -> tf.Tensor:
     """The gradient at the earliest tensor that has one and has the shape of `x`, as if all before it were the identity.
 
-    For the examples that are marked in `latest`, it is taken at the last such tensor that still resembles `x`. That
-    skips a step whose gradient is there but misleads, such as a fine ripple.
+    The examples that are marked in `skips` also get past gradients that are there but mislead. They ignore custom
+    gradients, and theirs is taken at the last such tensor that still resembles `x`, which skips a fine ripple.
 
     Reference: Athalye, Carlini and Wagner's backward pass differentiable approximation.
     """
     # `barred` counts the candidates that come before the last operation which may have no gradient.
     candidates, barrier, barred = [x], 0, 0
     for operation in _downstream([x], operations):
+        if _has_custom_gradient(operation):
+            custom = ops.get_gradient_function(operation)
+            operation._gradient_function = functools.partial(_custom_or_true_gradient, custom, skips)
         barrier = len(candidates) if _may_refuse(operation) else barrier
         if alike := [t for t in operation.outputs if t.dtype.is_floating and _may_match(t.shape, x.shape)]:
             candidates, barred = candidates + alike, barrier
@@ -58,8 +60,27 @@ def straight_through(
         gradient = choose(likeness < -_ALIKE, -gradient, gradient)
         whole = tf.reduce_all(tf.math.is_finite(gradient), example_axes(x)) & (largest(gradient) > 0)
         chosen = choose(~is_settled & (whole | (largest(chosen) == 0)), gradient, chosen)
-        is_settled |= latest & whole & (tf.abs(likeness) > _ALIKE)
+        is_settled |= skips & whole & (tf.abs(likeness) > _ALIKE)
     return chosen
+
+
+def _has_custom_gradient(operation: tf.Operation) -> bool:
+    """TensorFlow's own swish has one too, which is exact."""
+    if operation.type != "IdentityN":
+        return False
+    result = operation.inputs[0].op
+    while result.type == "Identity":
+        result = result.inputs[0].op
+    return not (result.type == "Mul" and any(factor.op.type == "Sigmoid" for factor in result.inputs))
+
+
+def _custom_or_true_gradient(custom: Any, skips: tf.Tensor, operation: tf.Operation, *upstream: Any) -> list[Any]:
+    """The operation passes on a function's results and its arguments. The true gradient goes through the results."""
+    result = upstream[0]
+    if not tf.is_tensor(result) or not result.shape.rank:
+        return custom(operation, *upstream)
+    skipped = result * tf.cast(spread_over(skips, result), result.dtype)
+    return [skipped, *custom(operation, result - skipped, *upstream[1:])[1:]]
 
 
 def _like(x: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
@@ -83,6 +104,8 @@ def has_cut(x: tf.Tensor, operations: Sequence[tf.Operation]) -> bool:
         source = operation.inputs[0]
         if operation.type in _BENDS or (operation.type == "Cast" and source.dtype.is_bool):
             return _may_match(source.shape, x.shape)
+        if _has_custom_gradient(operation):
+            return True
         if operation.type == "Cast":
             return source.dtype.is_floating and not operation.outputs[0].dtype.is_floating
         if operation.type in _STEPS:

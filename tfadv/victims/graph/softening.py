@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfadv.core.tensors import example_axes, expand_like
+from tfadv.core.tensors import example_axes, spread_over
 
 _RECTIFIERS, _S_SHAPES = ("Relu", "Relu6", "LeakyRelu"), ("Sigmoid", "Tanh")
 _EXACT = 1e-9  # A width of this share of a layer's scale gives the exact gradient.
@@ -53,10 +53,7 @@ def _backward(kind: str, leak: float, dtype: tf.DType, rank: int) -> Any:
 
 
 def _slope(kind: str, leak: float, x: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-    # A layer's first axis may hold several rows for each example.
-    rows = tf.shape(x, tf.int64)[0]
-    width = tf.gather(width, tf.range(rows) * tf.size(width, tf.int64) // rows) + _EXACT
-    width = expand_like(width * tf.sqrt(tf.reduce_mean(tf.square(x), example_axes(x))), x)
+    width = (spread_over(width, x) + _EXACT) * tf.sqrt(tf.reduce_mean(tf.square(x), example_axes(x), keepdims=True))
     if kind in _S_SHAPES:
         stretch, factor = tf.maximum(_STRETCH * width, 1.0), 2.0 if kind == "Tanh" else 1.0  # tanh is a scaled sigmoid.
         return factor**2 * tf.sigmoid(factor * x / stretch) * tf.sigmoid(-factor * x / stretch) / stretch
