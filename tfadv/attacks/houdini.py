@@ -1,7 +1,7 @@
 """The Houdini attack."""
 
 import dataclasses
-from typing import Any, override
+from typing import Any, Self, override
 
 import keras
 import numpy as np
@@ -13,9 +13,8 @@ from tfadv.engine.loop import Search
 from tfadv.objectives.houdini import houdini, score_scale
 from tfadv.objectives.metric import MetricObjective
 from tfadv.tasks import Task
+from tfadv.tasks.base import WIDE_SIGMA
 
-# These are sigma on the first step and on the last, as a share of the gaps that the attack has yet to close.
-_FIRST_SIGMA, _LAST_SIGMA = 1.0, 0.3
 # A unit that the attack has won gets this share of sigma, so its gradient is large only near the boundary.
 _WON_SIGMA = 1 / 3
 
@@ -35,6 +34,8 @@ class Houdini(WhiteBox):
 
     Args:
         sigma: a fixed scale of the scores; the paper's is 1. `None` takes it from each example's own gaps on each step.
+        relative_sigma: that sigma on the first step and on the last, as shares of the gaps that are yet to close. By
+            default they are the task's, or 1 and 0.3 with a target.
         **kwargs: the arguments of `WhiteBox`.
     """
 
@@ -45,6 +46,7 @@ class Houdini(WhiteBox):
         *,
         steps: int = 20,
         sigma: float | None = None,
+        relative_sigma: tuple[float, float] | None = None,
         random_start: bool = False,
         keep_best: bool = True,
         **kwargs: Any,
@@ -53,6 +55,11 @@ class Houdini(WhiteBox):
         if sigma == 0:
             raise ValueError("sigma must be above 0, or None to take it from the model's scores.")
         self._sigma = sigma if sigma is None else arguments.amount("sigma", sigma)
+        self._relative_sigma = relative_sigma and tuple(
+            arguments.amount("relative_sigma", one) for one in relative_sigma
+        )
+        if self._relative_sigma is not None and (len(self._relative_sigma) != 2 or not all(self._relative_sigma)):
+            raise ValueError("relative_sigma must be a pair (first, last) of numbers above 0.")
 
     @staticmethod
     @override
@@ -67,14 +74,20 @@ class Houdini(WhiteBox):
         lead = -gap if targeted else gap  # The lead is positive where the attacker has won.
         if self._sigma is not None:
             return houdini(lead, loss, self._sigma, rescale=True)
-        return adaptive_score(lead, loss, _FIRST_SIGMA + (_LAST_SIGMA - _FIRST_SIGMA) * progress)
+        first, last = self._relative_sigma or (WIDE_SIGMA if targeted else self.task.relative_sigma)
+        return adaptive_score(lead, loss, first + (last - first) * progress)
 
     @override
     def search(self, objective: MetricObjective) -> Search:
         return dataclasses.replace(super().search(objective), nudge=True)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "sigma": self._sigma}
+        return {**super().get_config(), "sigma": self._sigma, "relative_sigma": self._relative_sigma}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        # A file that lacks this setting was saved when all tasks had the wide sigma, and keeps its results.
+        return super().from_config({"relative_sigma": WIDE_SIGMA, **config})
 
 
 def adaptive_score(lead: tf.Tensor, loss: tf.Tensor, sigma: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,9 @@ from tfadv.tasks.drawing import Names
 from tfadv.tasks.intervals import bootstrap
 from tfadv.victims.graph.logits import Model
 
+# These are values of `Task.relative_sigma`. Where many units compete, a narrow one keeps to those that can be won.
+WIDE_SIGMA, NARROW_SIGMA = (1.0, 0.3), (0.35, 0.07)
+
 
 class Terms(NamedTuple):
     """An example's Houdini terms: one for each pixel, joint, frame or other unit that the metric counts.
@@ -58,6 +61,11 @@ class Task(abc.ABC):
     def is_right_or_wrong(self) -> bool:
         """Whether an example's metric is 1 or 0, as `leads` decides. Any other metric is called graded."""
         return self.picks_one_class
+
+    @property
+    def relative_sigma(self) -> tuple[float, float]:
+        """Houdini's sigma on the first step and on the last, as shares of the gaps that are yet to close."""
+        return WIDE_SIGMA
 
     @property
     def total_failure(self) -> float | None:

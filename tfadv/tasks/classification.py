@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfadv.core.tensors import axis_size, count, require
 from tfadv.tasks import choices, drawing
-from tfadv.tasks.base import Task, Terms, attacked_first, check_metric, shares
+from tfadv.tasks.base import NARROW_SIGMA, WIDE_SIGMA, Task, Terms, attacked_first, check_metric, shares
 from tfadv.tasks.intervals import wilson
 from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
@@ -50,6 +50,10 @@ class Classification(Task):
     @property
     def is_right_or_wrong(self) -> bool:
         return not self.multi_label or self.metric == "exact_match"
+
+    @property
+    def relative_sigma(self) -> tuple[float, float]:
+        return WIDE_SIGMA if self.is_right_or_wrong else NARROW_SIGMA
 
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         outputs = model(x)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tfadv.core.tensors import axis_size, count, require
 from tfadv.tasks import choices, drawing
-from tfadv.tasks.base import Task, Terms, attacked_first, check_metric, shares
+from tfadv.tasks.base import NARROW_SIGMA, Task, Terms, attacked_first, check_metric, shares
 from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
 
@@ -36,6 +36,10 @@ class Segmentation(Task):
 
     def __post_init__(self) -> None:
         check_metric(self.metric, ("miou", "pixel_accuracy"))
+
+    @property
+    def relative_sigma(self) -> tuple[float, float]:
+        return NARROW_SIGMA
 
     def run(self, model: Model, x: tf.Tensor | None) -> tf.Tensor:
         outputs = model(x)

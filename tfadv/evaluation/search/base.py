@@ -37,7 +37,7 @@ class Search(abc.ABC):
         self._gains: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
 
     def open(self, rows: np.ndarray, steps: int | None = None) -> Trial:
-        """The first restart: Houdini with exact gradients from the clean input. A weak model needs no more."""
+        """The first restart: Houdini from the clean input. A weak model needs no more."""
         recipe = self._opening()
         found = self.restart(rows, dataclasses.replace(recipe, steps=steps or recipe.steps), self.findings.clean.x)
         return self._trial(rows)._replace(scores=found)

@@ -4,7 +4,7 @@ Each kind of restart is tried on a sample. The one that has gained most for its 
 """
 
 from collections.abc import Callable
-from typing import override
+from typing import Any, override
 
 import numpy as np
 
@@ -20,11 +20,12 @@ class GradedSearch(Search):
     @override
     def _opening(self) -> Recipe:
         steps = min(self.findings.plan.effort.calls * 2 // 3, 50)
-        return Recipe(steps, "houdini", size=(0.5, 0.05), momentum=0.5)
+        return Recipe(steps, "houdini", size=(0.8, 0.08), softness=0.2, sigma=self.findings.task.relative_sigma)
 
     @override
     def _carrying_on(self, calls: float) -> Recipe:
-        return Recipe(int(np.clip(calls - 2, 1, 30)), "houdini", size=(0.5, 0.05), sigma=(0.6, 0.2))
+        steps = int(np.clip(calls - 3, 1, 30))
+        return Recipe(steps, "houdini", size=(0.6, 0.08), sigma=self.findings.task.relative_sigma)
 
     @override
     def _search(self, rows: np.ndarray, limit: float) -> None:
@@ -53,11 +54,13 @@ class GradedSearch(Search):
 
     def _refine(self, count: int, steps: int) -> Recipe:
         """Goes on from the best version with smaller steps, and a narrower view of which units are near."""
-        return Recipe(steps, "houdini", size=(0.25, 0.03), momentum=0.7, sigma=(0.4, 0.1), skips=self._coin(count))
+        sigma = self.findings.task.relative_sigma[1]
+        settings: dict[str, Any] = {"size": (0.25, 0.03), "momentum": 0.7, "sigma": (1.5 * sigma, sigma / 2)}
+        return Recipe(steps, "houdini", skips=self._coin(count), **settings)
 
     def _anew(self, count: int, steps: int) -> Recipe:
         """Starts at a random point, with softened gradients and any sigma."""
-        sigma = np.exp(self.random.uniform(np.log(0.2), np.log(2), count))
+        sigma = np.exp(self.random.uniform(np.log(0.1), np.log(1.5), count))
         return Recipe(steps, "houdini", redrawn=1.0, softness=0.1, sigma=(sigma, sigma / 4), skips=self._coin(count))
 
     def _by_loss(self, count: int, steps: int) -> Recipe:
@@ -66,7 +69,9 @@ class GradedSearch(Search):
 
     def _from_a_corner(self, count: int, steps: int) -> Recipe:
         """A threshold can hide the gradient of a whole dark background, and a random start seldom gets past it."""
-        return Recipe(steps, "houdini", redrawn=1.0, shift=np.resize([1, -1], count))
+        return Recipe(
+            steps, "houdini", redrawn=1.0, shift=np.resize([1, -1], count), sigma=self.findings.task.relative_sigma
+        )
 
     def _coin(self, count: int) -> np.ndarray:
         return np.resize(self.random.permutation([True, False]), count)
