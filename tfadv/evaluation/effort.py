@@ -29,6 +29,10 @@ class Effort(NamedTuple):
     searches_for_distance: int = 0
     is_full: bool = True
 
+    def below_epsilon(self) -> "Effort":
+        """The effort at a smaller budget than the report's, where a figure need not be as exact."""
+        return self._replace(patience=self.patience / 6, restarts=self.restarts // 4)
+
 
 EFFORTS = {
     effort.name: effort

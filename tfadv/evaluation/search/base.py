@@ -30,6 +30,8 @@ class Search(abc.ABC):
         self.findings, self.attack, self.random = findings, attack, findings.random
         self.budgets = np.broadcast_to(np.asarray(budgets, float), len(findings.window))
         self.best = findings.worst if np.all(self.budgets >= findings.plan.epsilon) else findings.clean
+        is_brief = np.any(self.budgets < findings.plan.epsilon) and not findings.plan.has_own_curve
+        self.effort = findings.plan.effort.below_epsilon() if is_brief else findings.plan.effort
         self.calls_for_a_break = self.late_gain = 0.0
         self._has_gradient = np.zeros(len(findings.window), bool)
         self._attack_calls = 0

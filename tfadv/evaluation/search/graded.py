@@ -19,7 +19,7 @@ class GradedSearch(Search):
 
     @override
     def _opening(self) -> Recipe:
-        steps = min(self.findings.plan.effort.calls * 2 // 3, 50)
+        steps = min(self.effort.calls * 2 // 3, 50)
         return Recipe(steps, "houdini", size=(0.8, 0.08), softness=0.2, sigma=self.findings.task.relative_sigma)
 
     @override
@@ -35,7 +35,7 @@ class GradedSearch(Search):
         turns = np.zeros((len(kinds), len(self.budgets)), int)
         while len(rows := rows[self.best.survives[rows]]):
             kind = int(np.argmax(gains))
-            if gains[kind] * self.findings.plan.effort.patience <= self._scale(rows):
+            if gains[kind] * self.effort.patience <= self._scale(rows):
                 return
             waiting = rows[turns[kind, rows] == turns[kind, rows].min()]
             count = max(len(rows) // _SAMPLE_SHARE, _SMALLEST_SAMPLE) if np.isinf(gains[kind]) else len(waiting)

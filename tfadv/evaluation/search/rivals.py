@@ -37,7 +37,7 @@ class RivalSearch(Search):
 
     @override
     def _opening(self) -> Recipe:
-        return Recipe(8 if self.findings.plan.effort.is_full else 5, aim=HOUDINI, momentum=0.3)
+        return Recipe(8 if self.effort.is_full else 5, aim=HOUDINI, momentum=0.3)
 
     @override
     def _carrying_on(self, calls: float) -> Recipe:
@@ -45,7 +45,7 @@ class RivalSearch(Search):
 
     @override
     def _search(self, rows: np.ndarray, limit: float) -> None:
-        effort = self.findings.plan.effort
+        effort = self.effort
         if effort.is_full:
             self._sweep(self._survivors(rows), limit)
         self._round(self._nearest_first(self._survivors(rows)), limit)
