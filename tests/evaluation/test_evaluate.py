@@ -246,6 +246,7 @@ def test_a_changed_defence_does_not_resume(linear, tmp_path, monkeypatch):
         (lambda x, y: {"value_range": None}, "Give value_range"),
         (lambda x, y: {"attacks": ["pgb"]}, "no attack named"),
         (lambda x, y: {"metrics": ["miou"]}, "no metric"),
+        (lambda x, y: {"effort": "high"}, "quick, standard, thorough"),
         (lambda x, y: {"save_examples": True}, "out="),
     ],
 )

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         note = f"Passing over {len(others)} file(s) without an image suffix, such as {printable(others[0])}."
         print(note, file=sys.stderr)
     labelled = args.labels and _read_labels(args)
-    load_tensorflow(onednn=not args.model)
+    load_tensorflow()
     from tfadv.cli import resuming
     from tfadv.engine.distribute import Team
 

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"--epsilon is less than a level of 0..255. If you counted in 0..1, use {255 * args.epsilon:.3g}."
         )
-    load_tensorflow()
+    load_tensorflow(onednn=data.holds_images)
     from tfadv.evaluation.evaluate import evaluate
     from tfadv.zoo.loading import load_model
 

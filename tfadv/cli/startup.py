@@ -8,7 +8,7 @@ from typing import Any
 def load_tensorflow(*, onednn: bool = True) -> None:
     """Sets this process's environment, where the user has not, and imports TensorFlow and Keras.
 
-    oneDNN speeds up our own networks. With a user's model, TensorFlow's choice stands.
+    oneDNN speeds up convolutions over images. Over a single clip or series it can be far slower.
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if onednn:

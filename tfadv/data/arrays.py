@@ -27,6 +27,10 @@ class ArrayData(Dataset):
     def value_range(self) -> None:
         return None
 
+    @property
+    def holds_images(self) -> bool:
+        return self.x.ndim == 4
+
     def _decode(self, entry: Entry) -> tuple[np.ndarray, Any]:
         label = self.y[entry.label]
         if self.y.dtype.kind in "SU":

@@ -55,7 +55,7 @@ class Device(enum.Enum):
     def batch_size(self, values: int) -> int:
         """How many examples of this many values to show a user's model at once."""
         fitting = min(2**23 // values, 512) if self is Device.GPU else min(3 * 2**18 // values, 64)
-        return 2 ** (max(fitting, 1).bit_length() - 1)
+        return 2 ** (max(fitting, 2 if _doubles_lone_images() else 1).bit_length() - 1)
 
     def batches(self, examples: tf.Tensor, most: int) -> tf.Tensor:
         """The sizes of the batches for so many examples. The last is filled up to one of a few sizes.
@@ -93,7 +93,11 @@ def avoid_batch_of_one(function: Callable[..., Any], *batch: Any) -> Any:
     Where oneDNN has been forced on, TensorFlow 2.22 convolves a batch of one with a kernel that is 200 times slower.
     """
     x = tf.nest.flatten(batch)[0]
-    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1" or current() is not Device.CPU or x.shape.rank != 4:
+    if not _doubles_lone_images() or x.shape.rank != 4:
         return function(*batch)
     rows = tf.range(tf.shape(x)[0])
     return take(function(*take(batch, tf.pad(rows, [[0, tf.cast(tf.size(rows) == 1, tf.int32)]]))), rows)
+
+
+def _doubles_lone_images() -> bool:
+    return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and current() is Device.CPU

@@ -73,7 +73,7 @@ def why_gate_fails(results: Results, level: float) -> str | None:
     worst = _estimate(results, "worst_case")
     if _is_better(results, level, worst["value"]):
         return f"The worst case, {amount(results, worst['value'])}, misses {amount(results, level)}: harden the model."
-    if "constant_answer" not in results:
+    if "effort" not in results:
         return "This result was stored without the checks that a gate needs: evaluate the model again."
     reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
     if reason := next(filter(None, (reason(results) for reason in reasons)), None):

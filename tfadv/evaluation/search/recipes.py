@@ -67,5 +67,6 @@ class Recipe:
         weights = np.eye(2 + ranks, dtype="f")[aims - HOUDINI]
         opens = opened[:, 0] > 0
         weights[opens, : opening.shape[1]] = np.pad(opening[opens], [(0, 0), (0, 0), (2, 0)])
-        numbers = (part.astype("f") for part in (size, momentum, softness, sigma, weights, enough))
-        return Steps._make([self.objective, rivals, *numbers, column(self.adapts)[:, 0], column(self.skips)[:, 0]])
+        numbers = [part.astype("f") for part in (size, momentum, softness, sigma, weights, enough)]
+        flags = [np.broadcast_to(flag, examples) for flag in (self.adapts, self.skips)]
+        return Steps(self.objective, rivals, *numbers, *flags)
