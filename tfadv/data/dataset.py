@@ -89,11 +89,11 @@ class Dataset:
         """Raises `ValueError`, with the file's name, if it cannot be read."""
         return Example(entry.name, *self._decode(entry))
 
-    @printable_errors()
     @property
     def holds_images(self) -> bool:
         return self.sample_rate is None
 
+    @printable_errors()
     def for_model(self, input_shape: Shape | None, classes: int | None) -> Self:
         """Returns the data set as a model takes it, and checks that the classes fit.
 
