@@ -53,12 +53,36 @@ def test_distances_the_curve_and_the_count_of_calls(linear, unoptimised, effort,
     assert not excess or np.median(found[broken] / exact[broken]) < excess
 
 
-def test_a_far_class_that_moves_fastest_is_found(rng, unoptimised):
-    weights = rng.normal(size=(20, 10)).astype("f") * np.float32([0.1] * 9 + [5])
-    x = rng.uniform(0.49, 0.51, (40, 20)).astype("f")
-    biases = np.float32([3, 1, 1, 1, 1, 1, 1, 1, 1, -3.5])
+@pytest.mark.parametrize("classes", [10, 100])
+def test_a_far_class_that_moves_fastest_is_found(rng, unoptimised, classes):
+    weights = rng.normal(size=(20, classes)).astype("f") * np.float32([0.1] * (classes - 1) + [5])
+    x, biases = rng.uniform(0.49, 0.51, (40, 20)).astype("f"), np.float32([3, *[1] * (classes - 2), -3.5])
     report = tfadv.evaluate(lambda x: (x - 0.5) @ weights + biases, (x, np.zeros(40)), epsilon=0.12, curve=[], **UNIT)
     assert (report.clean, report.worst_case) == (1, 0)
+
+
+def test_an_error_of_either_sign_is_found_on_the_side_that_the_gradient_does_not_show(rng, unoptimised):
+    class Within(tfadv.tasks.Task):
+        def predict(self, outputs):
+            return outputs
+
+        def statistics(self, outputs, labels):
+            return tf.concat([tf.cast(tf.abs(outputs - labels) < 1, tf.float32), tf.ones_like(outputs)], 1)
+
+        def loss(self, outputs, labels):
+            return tf.abs(outputs - labels)[:, 0]
+
+        def terms(self, outputs, labels, targeted):
+            return tfadv.tasks.Terms(tf.abs(outputs - labels) - 1, tf.ones_like(outputs))
+
+    def model(x):  # Only the first input's steep side can move the output by 1.
+        return tf.nn.leaky_relu(30 * (x[:, :1] - 0.5), 0.1) + tf.reduce_mean(x[:, 1:], 1, keepdims=True)
+
+    x = np.full((80, 200), 0.2, "f") + rng.uniform(0, 0.01, (80, 200)).astype("f")
+    x[::10, 0] = 0.47
+    report = tfadv.evaluate(model, (x, model(x) + 0.2), Within(), epsilon=0.1, curve=[], **UNIT)
+    assert report.worst_case == 0.9 and report.results["model_calls"] <= 150 * 80
+    assert all(check["passed"] for check in report.results["checks"])
 
 
 def test_a_worst_point_inside_the_budget_is_found(rng, unoptimised):

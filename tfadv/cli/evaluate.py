@@ -20,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--norm", default="inf", choices=["inf", "2"], help="(default: inf)")
     parser.add_argument(
-        "--effort", default="standard", choices=["quick", "standard", "thorough"], help="(default: standard)"
+        "--effort",
+        default="standard",
+        choices=["quick", "standard", "thorough"],
+        help="up to 30, 150 or 1,000 model calls for each example (default: standard)",
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the report; a killed run resumes")
     parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
@@ -86,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         verbose=True,
         **settings,
     )
-    print(f"{report}\n\nWrote {printable(args.out / 'index.html')}")
+    print(f"{report}\n\nWrote {printable(args.out / 'index.html')}, results.json and examples.csv")
     if level is None or (reason := report.why_not(level)) is None:
         return 0
     print(f"tfadv: the gate at {level:g} failed. {printable(reason)}", file=sys.stderr)

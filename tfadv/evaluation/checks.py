@@ -109,7 +109,8 @@ def search_is_stronger(findings: Findings) -> bool | None:
         steps = int(np.clip(_SEARCH_SHARE * plan.effort.calls * len(findings.window) / len(rows), 1, steps))
     with findings.on_top() if is_doubtful else contextlib.nullcontext():
         findings.keep(searched := findings.try_attack(square, rows, plan.epsilon, steps), square, plan.epsilon)
-    if not _beats(findings, searched, before):
+    # Under a graded metric, the margin is a loss that a sound attack need not have raised.
+    if not _beats(findings, searched, before, by_margin=is_doubtful or findings.task.is_right_or_wrong):
         return False
     _fall_back(findings, findings.survivors)
     return _beats(findings, findings.worst.take(before.survives), before, by_margin=False)

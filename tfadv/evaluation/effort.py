@@ -12,6 +12,7 @@ class Effort(NamedTuple):
         calls: the most model calls for each example, with the checks and the curve.
         patience: the search goes on with an example while it expects a break within this many calls.
         restarts: the most that one example gets at one budget.
+        rivals_reach: a rival is tried if it seems to need less than this multiple of the budget.
         refinements: the most attempts to break an example with a smaller change.
         precision: those attempts end once the smallest change is known to within this share.
         smallest_share: they also end at this share of epsilon, below which a change is only scaled down.
@@ -23,6 +24,7 @@ class Effort(NamedTuple):
     calls: int
     patience: float
     restarts: int
+    rivals_reach: float
     refinements: int
     precision: float
     smallest_share: float
@@ -37,9 +39,9 @@ class Effort(NamedTuple):
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 30, 2_000, 3, 0, 1.0, 1.0, is_full=False),
-        Effort("standard", 150, 30_000, 20, 4, 0.03, CURVE_SHARES[0]),
-        Effort("thorough", 1000, 3_000_000, 150, 12, 0.003, 0.0, 2),
+        Effort("quick", 30, 2_000, 3, 0.0, 0, 1.0, 1.0, is_full=False),
+        Effort("standard", 150, 30_000, 20, 1.2, 4, 0.03, CURVE_SHARES[0]),
+        Effort("thorough", 1000, 3_000_000, 150, 3.0, 12, 0.003, 0.0, 2),
     )
 }
 

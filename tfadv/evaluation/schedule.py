@@ -19,7 +19,7 @@ from tfadv.victims.victim import Victim
 
 # Of an effort's calls, the search leaves these shares for the checks, and for each example that the curve will need.
 _CHECKS_SHARE, _CURVE_SHARE = 0.08, 0.45
-_OTHER_METRIC_SHARE = 0.08  # Another graded metric starts from this one's results, and needs only this share.
+_OTHER_METRIC_SHARE = 0.06  # Another graded metric starts from this one's results, and needs only this share.
 _QUERIES_ON_THE_CURVE = 500
 
 
@@ -50,7 +50,7 @@ def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
     """Runs a model's attacks at their own budgets. `others` are scored on the results of those that are shared."""
     for attack in findings.model.attacks:
         if attack is findings.model.search:
-            _search(findings, attack)
+            _run_default_search(findings, attack)
         elif attack.follows_tables:
             findings.attack(attack, findings.survivors, run=search_for(findings, attack).open)
         else:
@@ -60,12 +60,13 @@ def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
                 findings.attack(attack, rows, others if attack.is_shared else ())
 
 
-def _search(findings: Findings, attack: PlannedAttack) -> None:
+def _run_default_search(findings: Findings, attack: PlannedAttack) -> None:
     effort, count, rows = findings.plan.effort, len(findings.window), findings.survivors
     if findings.is_random or findings.lacks_gradient[rows].all():
         rows = rows[:0]  # Plain gradients are of no use here, and the fallback attacks will run.
     calls = findings.calls_left - _CHECKS_SHARE * effort.calls * count
-    for_the_curve = _CURVE_SHARE * effort.calls * effort.is_full
+    # This is held back even if no curve is wanted, so that the worst case does not depend on that.
+    for_the_curve = _CURVE_SHARE * effort.calls if effort.is_full else 0
     if findings.task.is_right_or_wrong:
         run_search(findings, attack, rows, calls - for_the_curve * len(findings.harmed), for_the_curve)
     else:
@@ -127,7 +128,7 @@ def _other_attacks_within(findings: Findings, harmed: np.ndarray, budget: float)
     """The user's attacks run on the user's curve, and a search without gradients runs wherever it was needed."""
     plan, used = findings.plan, findings.used_fallbacks
     own = [one for one in findings.model.attacks if one.threat.name == plan.threat.name and one.threat.epsilon > budget]
-    for attack in (*own * plan.has_own_curve, *used):
+    for attack in (*own, *used) if plan.has_own_curve else used:
         if not attack.follows_tables and len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):
             steps = None if plan.has_own_curve else min(attack.layer.steps, _QUERIES_ON_THE_CURVE)
             with findings.on_top():

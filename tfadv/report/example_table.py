@@ -13,7 +13,7 @@ _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 def to_csv(examples: dict[str, np.ndarray]) -> str:
-    names = ("'" * name.startswith(_NEEDS_APOSTROPHE) + name for name in examples["name"].tolist())
+    names = (f"'{name}" if name.startswith(_NEEDS_APOSTROPHE) else name for name in examples["name"].tolist())
     writer = csv.writer(text := io.StringIO())
     writer.writerow(COLUMNS)
     writer.writerows(zip(names, *(examples[column].tolist() for column in COLUMNS[1:]), strict=True))

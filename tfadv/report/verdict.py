@@ -127,12 +127,14 @@ def _no_better_than_a_constant(results: Results) -> str | None:
 
 def _more_effort(results: Results) -> str | None:
     gain, worst = results.get("late_gain"), _estimate(results, "worst_case")["value"]
-    if not results.get("effort") or gain is None or results["status"] == "inconclusive":
+    if not results.get("effort") or gain is None or not results["epsilon"] or results["status"] == "inconclusive":
         return None
     if results["effort"] == "quick":
         return "The effort was quick, so a standard one may find more."
     if not results["still_finding_breaks"]:
-        return None if worst == 0 and results["higher_is_better"] else "More effort had stopped finding breaks."
+        return (
+            None if worst == 0 and results["higher_is_better"] else "The last third of the search found no more breaks."
+        )
     size = f"{100 * gain:.2g} points" if unit(results) == "%" else f"{gain:.2g}{unit(results)}"
     advice = ", so a thorough effort may find more" if results["effort"] == "standard" else ""
     return f"More effort was still finding breaks: the last third of the search gained {size}{advice}."

@@ -168,6 +168,8 @@ class Task(abc.ABC):
 
     def leads(self, outputs: Any, labels: Any) -> tf.Tensor:
         """`(batch, rivals)`, if `is_right_or_wrong`. An example is wrong once one of its rivals leads by over 0."""
+        if not self.picks_one_class:
+            raise NotImplementedError(f"{type(self).__name__} sets is_right_or_wrong, so it must define leads.")
         right, wrong = choices.split(outputs, labels)
         return wrong[:, 0] - right
 

@@ -5,12 +5,12 @@ import numpy as np
 from tfadv.evaluation.findings import Findings, Trial
 from tfadv.evaluation.plan import PlannedAttack
 from tfadv.evaluation.scoring import Scores
-from tfadv.evaluation.search.base import Search
+from tfadv.evaluation.search.base import WindowSearch
 from tfadv.evaluation.search.graded import GradedSearch
 from tfadv.evaluation.search.rivals import RivalSearch
 
 
-def search_for(findings: Findings, attack: PlannedAttack, budgets: object = None) -> Search:
+def search_for(findings: Findings, attack: PlannedAttack, budgets: object = None) -> WindowSearch:
     """A search that suits the task's metric. `budgets` is one budget, or one for each row; by default the full one."""
     kind = RivalSearch if findings.task.is_right_or_wrong else GradedSearch
     return kind(findings, attack, findings.plan.epsilon if budgets is None else budgets)

@@ -17,7 +17,7 @@ from tfadv.evaluation.search.recipes import Recipe
 _SAFE_LEAD = 1e-3
 
 
-class Search(abc.ABC):
+class WindowSearch(abc.ABC):
     """Restarts on the examples of one window, each within its own budget.
 
     Attributes:
@@ -33,10 +33,10 @@ class Search(abc.ABC):
         is_brief = np.any(self.budgets < findings.plan.epsilon) and not findings.plan.has_own_curve
         self.effort = findings.plan.effort.below_epsilon() if is_brief else findings.plan.effort
         self.calls_for_a_break = self.late_gain = 0.0
-        self._has_gradient = np.zeros(len(findings.window), bool)
+        self._was_tried, self._has_gradient = np.zeros((2, len(findings.window)), bool)
         self._attack_calls = 0
         self._size_of_ones = functools.cache(lambda shape: float(findings.plan.threat.size(tf.ones((1, *shape)))[0]))
-        self._gains: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
+        self._history: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
 
     def open(self, rows: np.ndarray, steps: int | None = None) -> Trial:
         """The first restart: Houdini from the clean input. A weak model needs no more."""
@@ -56,7 +56,7 @@ class Search(abc.ABC):
                 self.restart(rows[:count], recipe, origins)
         self._search(rows, first + calls)
         late = first + 2 / 3 * (self.findings.calls - first)
-        self.late_gain = sum(gain for at, gain in self._gains if at > late)
+        self.late_gain = sum(gain for at, gain in self._history if at > late)
         return self._trial(rows)
 
     def restart(self, rows: np.ndarray, recipe: Recipe, origins: Any = None) -> Scores:
@@ -67,15 +67,16 @@ class Search(abc.ABC):
             for row, redrawn, shift in zip(rows, *recipe.starts(len(rows)), strict=True)
         }
         enough = _SAFE_LEAD * np.abs(findings.clean.margin[rows])
-        table = recipe.table(self._rivals(rows), enough)
+        table = recipe.table(self._rivals(rows) if recipe.rivals is None else recipe.rivals, enough)
         trial = findings.trial(self.attack, rows, self.budgets, recipe.steps, starts, table)
         findings.skipping[rows] = np.where(
             trial.scores.worse_than(self.best.take(rows)), table.skips, findings.skipping[rows]
         )
         before, self.best = self.best, self.best.worst_with(trial.scores)
+        self._was_tried[rows] = True
         self._has_gradient[np.setdiff1d(rows, trial.without_gradient)] = True
         self._attack_calls += trial.calls
-        self._gains.append((findings.calls, float(np.nansum(self.best.damage - before.damage))))
+        self._history.append((findings.calls, float(np.nansum(self.best.damage - before.damage))))
         return trial.scores
 
     @abc.abstractmethod
@@ -96,7 +97,7 @@ class Search(abc.ABC):
     def _affordable(self, steps: int, limit: float) -> int:
         """How many examples can take a restart of so many steps."""
         samples = self.attack.samples(self.findings.is_random)
-        left = limit - self.findings.calls - self.calls_for_a_break * sum(gain for _, gain in self._gains)
+        left = limit - self.findings.calls - self.calls_for_a_break * sum(gain for _, gain in self._history)
         count = max(int(left // (samples * (steps + 2))), 0)
         # The copies that fill up a batch are calls too, so this is a count that needs none.
         return count - count % 8 if count >= 8 else 2 ** count.bit_length() // 2
@@ -111,6 +112,15 @@ class Search(abc.ABC):
         drawn = example.x + self.budgets[row] * direction / self._size_of_ones(start.shape)
         return np.where(self.random.random(start.shape) < redrawn, drawn, start)
 
+    def _look_at(self, inputs: dict[int, np.ndarray]) -> Scores:
+        """Scores the allowed points nearest to these inputs, which go by row. That takes no gradient."""
+        findings = self.findings
+        found = findings.score(
+            np.array(sorted(inputs)), self.attack.nearest_allowed(findings.window, inputs, self.budgets)
+        )
+        self.best = self.best.worst_with(found)
+        return found
+
     def _trial(self, rows: np.ndarray) -> Trial:
-        lacking = rows[~self._has_gradient[rows]] if self._gains else rows[:0]
+        lacking = rows[self._was_tried[rows] & ~self._has_gradient[rows]]
         return Trial(self.best.take(rows), lacking.tolist(), self._attack_calls)

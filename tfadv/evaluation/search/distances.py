@@ -77,7 +77,9 @@ class Distances:
     def _nearest(self, rows: np.ndarray, budgets: np.ndarray) -> dict[int, np.ndarray]:
         """The smallest break, or else the last failure if that is nearer in size, scaled to the budgets."""
         findings = self._findings
-        is_nearer = budgets[rows] ** 2 < self._lows[-1, rows] * findings.distance[rows]
+        is_nearer = budgets[rows] ** 2 < self._lows[-1, rows] * np.minimum(
+            findings.distance[rows], findings.plan.epsilon
+        )
         return findings.scaled(findings.smallest.replacing(self._failed.take(rows[is_nearer])).take(rows), budgets)
 
     def _undecided(self, rows: np.ndarray, budgets: np.ndarray) -> np.ndarray:

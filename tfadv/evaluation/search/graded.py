@@ -8,18 +8,18 @@ from typing import Any, override
 
 import numpy as np
 
-from tfadv.evaluation.search.base import Search
+from tfadv.evaluation.search.base import WindowSearch
 from tfadv.evaluation.search.recipes import LONGEST, Recipe
 
 _SAMPLE_SHARE, _SMALLEST_SAMPLE = 8, 2  # A kind of restart is first tried on an eighth of the examples, or on two.
 
 
-class GradedSearch(Search):
+class GradedSearch(WindowSearch):
     """Lowers each example's own metric."""
 
     @override
     def _opening(self) -> Recipe:
-        steps = min(self.effort.calls * 2 // 3, 50)
+        steps = min(self.effort.calls * 2 // 3, 40)
         return Recipe(steps, "houdini", size=(0.8, 0.08), softness=0.2, sigma=self.findings.task.relative_sigma)
 
     @override
@@ -29,14 +29,18 @@ class GradedSearch(Search):
 
     @override
     def _search(self, rows: np.ndarray, limit: float) -> None:
-        kinds: list[Callable[[int, int], Recipe]] = [self._refine, self._anew, self._by_loss, self._from_a_corner]
+        kinds: list[Callable[[int, int], Recipe]] = [self._refine, self._from_a_corner, self._by_loss, self._anew]
         steps = int(np.clip((limit - self.findings.calls) / max(len(rows), 1) / 4, 6, LONGEST))
+        self._mirror(rows, steps, limit)
         gains = np.full(len(kinds), np.inf)  # This is each kind's latest gain for a call.
         turns = np.zeros((len(kinds), len(self.budgets)), int)
         while len(rows := rows[self.best.survives[rows]]):
             kind = int(np.argmax(gains))
             if gains[kind] * self.effort.patience <= self._scale(rows):
-                return
+                # A sample can miss a rare weakness, so the calls that are left go to the examples that were not in it.
+                if not len(unfinished := np.flatnonzero(~turns[:, rows].all(1))):
+                    return
+                kind = unfinished[-1]
             waiting = rows[turns[kind, rows] == turns[kind, rows].min()]
             count = max(len(rows) // _SAMPLE_SHARE, _SMALLEST_SAMPLE) if np.isinf(gains[kind]) else len(waiting)
             if not (count := min(count, len(waiting), self._affordable(steps, limit))):
@@ -46,6 +50,15 @@ class GradedSearch(Search):
             self.restart(chosen, kinds[kind](count, steps))
             gains[kind] = np.nan_to_num(self.best.damage[chosen] - before).mean() / steps
             turns[kind, chosen] += 1
+
+    def _mirror(self, rows: np.ndarray, steps: int, limit: float) -> None:
+        """Restarts from the opposite of the best change wherever that also harms, as an error of either sign does."""
+        clean, rows = self.findings.clean, rows[self.best.survives[rows]]
+        if len(rows) and self._affordable(steps, limit):
+            opposite = self._look_at({row: 2 * clean.x[row].astype("f") - self.best.x[row] for row in rows})
+            rows = rows[opposite.margin > clean.margin[rows]][: self._affordable(steps, limit)]
+            if len(rows):
+                self.restart(rows, self._carrying_on(steps + 3), clean.replacing(opposite).x)
 
     def _scale(self, rows: np.ndarray) -> float:
         """The damage that counts as much as breaking one example."""

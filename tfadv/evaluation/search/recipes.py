@@ -18,6 +18,7 @@ class Recipe:
     Attributes:
         redrawn, shift: the start is the best version so far, with this share of its values drawn anew. A `shift` of 1
             raises all of those by the budget, and -1 lowers them.
+        rivals: each example's rivals by rank, in place of those with the best leads.
         opening: the first steps, as weights `(examples, steps, rivals)` of the rivals' leads. They have the size
             `opening_size`, and no momentum. An example whose weights are all 0 has no such steps.
         aim: what the other steps raise: `HOUDINI`, `MARGIN`, or the lead of the rival of this rank.
@@ -31,6 +32,7 @@ class Recipe:
     objective: Literal["rivals", "houdini", "loss"] = "rivals"
     redrawn: Any = 0.0
     shift: Any = 0.0
+    rivals: Any = None
     opening: Any = None
     opening_size: float = 1.0
     aim: Any = MARGIN

@@ -20,8 +20,9 @@ def soften(operations: Sequence[tf.Operation], width: tf.Tensor, *, saturated_to
         width: of that step, for each example, as a share of the root mean square of the layer's input.
         saturated_too: also stretch the slopes of sigmoids and tanh, which are 0 where those have saturated.
     """
+    kinds = _RECTIFIERS + _S_SHAPES if saturated_too else _RECTIFIERS
     for operation in operations:
-        if operation.type in _RECTIFIERS + _S_SHAPES * saturated_too and operation.inputs[0].shape.rank:
+        if operation.type in kinds and operation.inputs[0].shape.rank:
             operation._gradient_function = functools.partial(_gradient, width)
 
 
