@@ -12,4 +12,5 @@ def load(data, name):
     folder = data / "known"
     model = runpy.run_path(str(folder / "models.py"))["load"](folder / f"{name}.npz")
     with np.load(folder / ("cifar_200.npz" if "cifar" in name else "mnist_test.npz")) as arrays:
-        return model, (arrays["x"] / 255).astype("f"), arrays["y"]
+        x, y = arrays["x"], arrays["y"]
+    return model, (x / 255 if x.dtype == np.uint8 else x).astype("f"), y
