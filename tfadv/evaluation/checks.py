@@ -7,13 +7,14 @@ Reference: Athalye, Carlini and Wagner, "Obfuscated Gradients Give a False Sense
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfadv.evaluation.findings import Findings
+from tfadv.evaluation.findings import Findings, Trial
 from tfadv.evaluation.plan import Fallbacks, PlannedAttack
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search import run_search, try_briefly
@@ -269,7 +270,23 @@ def _fall_back(findings: Findings, rows: np.ndarray) -> None:
     for attack in () if findings.is_random else (square, coordinates) if is_small else (square,):
         if len(left(attack)):
             with findings.on_top():
-                findings.attack(attack, left(attack))
+                findings.attack(attack, left(attack), run=functools.partial(_search_while_it_gains, findings, attack))
+
+
+def _search_while_it_gains(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:
+    """A search without gradients, which ends after a tenth of its queries if it adds nothing to sound gradients."""
+    epsilon, before = findings.plan.epsilon, findings.worst.take(rows)
+    if findings.lacks_adaptive_gradient[rows].any():
+        return findings.trial(attack, rows, epsilon)
+    short = findings.trial(attack, rows, epsilon, max(attack.layer.steps // 10, 1))
+    is_further = short.scores.margin - before.margin > 0.02 * np.abs(before.margin - findings.clean.margin[rows])
+    if is_further.mean() < _FEW and not np.any(short.scores.damage > before.damage):
+        return short
+    best = findings.worst.worst_with(short.scores)
+    if not len(left := rows[best.survives[rows]]):
+        return short
+    full = findings.trial(attack, left, epsilon, starts=best.x)
+    return Trial(best.worst_with(full.scores).take(rows), [], short.calls + full.calls)
 
 
 def _search_adaptively(findings: Findings, rows: np.ndarray) -> Scores:

@@ -70,7 +70,8 @@ def _run_default_search(findings: Findings, attack: PlannedAttack) -> None:
     if findings.task.is_right_or_wrong:
         run_search(findings, attack, rows, calls - for_the_curve * len(findings.harmed), for_the_curve)
     else:
-        run_search(findings, attack, rows, calls - for_the_curve * count)
+        for_other_metrics = _OTHER_METRIC_SHARE * effort.calls * len(findings.worst_in)
+        run_search(findings, attack, rows, calls - (for_the_curve + for_other_metrics) * count)
 
 
 def _searching_attack(model: ScoredModel, findings: Findings) -> PlannedAttack | None:
