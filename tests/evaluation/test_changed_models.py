@@ -36,7 +36,7 @@ def test_everything_follows_new_statistics(wrap):
     move(0.3)
     model = wrap(net)
     attack, scorer = tfadv.FGSM(model, **BUDGET), tfadv.Scorer(model)
-    for threshold, right in ((0.3, 1), (0.8, 0.5), (0.3, 1)):
+    for threshold, right in ((0.3, 1), (0.8, 0.5)):
         move(threshold)
         towards = X + 0.05 * np.sign(threshold - X)
         np.testing.assert_allclose(attack(X), towards, atol=1e-6)

@@ -45,7 +45,7 @@ class Findings:
         attacked_by: the rows that each attack has had.
         lacks_gradient, lacks_adaptive_gradient: whether each example lacked a gradient, or a part of one, in a plain
             attack and in an adaptive one.
-        skipping: whether each example has gained most from the `skips` of an adaptive restart.
+        skipping: whether each example's best restart skipped misleading gradients, as `Steps.skips` describes.
         calls, allowance: the model calls so far, and the most that the effort allows.
     """
 

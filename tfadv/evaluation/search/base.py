@@ -51,9 +51,8 @@ class WindowSearch(abc.ABC):
         """
         first = self.findings.calls
         if origins is not None:
-            recipe = self._carrying_on(calls / len(rows) / self.attack.samples(self.findings.is_random))
-            if count := self._affordable(recipe.steps, first + calls):
-                self.restart(rows[:count], recipe, origins)
+            for_each = calls / len(rows) / self.attack.samples(self.findings.is_random)
+            self.restart(rows, self._carrying_on(for_each), origins)
         self._search(rows, first + calls)
         late = first + 2 / 3 * (self.findings.calls - first)
         self.late_gain = sum(gain for at, gain in self._history if at > late)

@@ -24,7 +24,7 @@ class GradedSearch(WindowSearch):
 
     @override
     def _carrying_on(self, calls: float) -> Recipe:
-        steps = int(np.clip(calls - 3, 1, 30))
+        steps = int(np.clip(0.9 * calls - 2, 4, 30))
         return Recipe(steps, "houdini", size=(0.6, 0.08), sigma=self.findings.task.relative_sigma)
 
     @override
