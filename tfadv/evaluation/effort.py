@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 CURVE_SHARES = (1 / 8, 1 / 4, 1 / 2)  # The default curve is taken at these shares of epsilon.
+PROBED = 64  # To resume, this many examples of a window are also scored twice away from their clean inputs.
 
 
 class Effort(NamedTuple):
@@ -30,6 +31,10 @@ class Effort(NamedTuple):
     smallest_share: float
     searches_for_distance: int = 0
     is_full: bool = True
+
+    def allowance(self, examples: int) -> float:
+        """The calls for a window. A few are always left for resuming, so that `out=` changes no result."""
+        return float(self.calls * examples - 2 * min(examples, PROBED) - 8)
 
     def below_epsilon(self) -> "Effort":
         """The effort at a smaller budget than the report's, where a figure need not be as exact."""

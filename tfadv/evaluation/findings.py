@@ -53,7 +53,7 @@ class Findings:
         self.window, self.model, self.plan, self.task = window, model, plan, model.scorer.task
         self.arrays: dict[tuple[str, str, str], Any] = collections.defaultdict(list)
         self.random = np.random.default_rng([plan.seed, window.start])
-        self.calls, self.allowance = 0, float(plan.effort.calls * len(window))
+        self.calls, self.allowance = 0, plan.effort.allowance(len(window))
         self.is_random, self.depends_on_batch = bool(is_random), False
         self.clean = self.score(window.rows)
         if is_random is None:

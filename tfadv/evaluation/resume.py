@@ -14,6 +14,7 @@ import numpy as np
 
 import tfadv
 from tfadv.attacks import description
+from tfadv.evaluation.effort import PROBED
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import Plan
 from tfadv.evaluation.search import try_briefly
@@ -23,7 +24,6 @@ from tfadv.io.result_folder import ResultFolder, same_answers
 from tfadv.report import gallery, results
 from tfadv.report.examples import SavedExamples, write_example
 
-_PROBED = 64  # This many examples of a window are also scored away from their clean inputs.
 _PROBED_VALUES = 512  # This many values of an attack's result are compared.
 
 # A key is the model's place in the plan, followed by a key of `Findings.arrays`.
@@ -91,7 +91,7 @@ def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
     Two models may agree on all clean inputs, so they are also asked about noisy ones, and about blends of two.
     """
     first = everyone[0]
-    window, plan, rows = first.window, first.plan, first.window.rows[:_PROBED]
+    window, plan, rows = first.window, first.plan, first.window.rows[:PROBED]
     noisy = plan.noise.run(window, rows, plan.epsilon, None, False, None).inputs
     blends: dict[int, np.ndarray] = {}
     for stack in window.stacks(rows):

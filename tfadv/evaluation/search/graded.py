@@ -54,7 +54,7 @@ class GradedSearch(WindowSearch):
     def _mirror(self, rows: np.ndarray, steps: int, limit: float) -> None:
         """Restarts from the opposite of the best change wherever that also harms, as an error of either sign does."""
         clean, rows = self.findings.clean, rows[self.best.survives[rows]]
-        if len(rows) and self._affordable(steps, limit):
+        if 0 < len(rows) < limit - self.findings.calls:
             opposite = self._look_at({row: 2 * clean.x[row].astype("f") - self.best.x[row] for row in rows})
             rows = rows[opposite.margin > clean.margin[rows]][: self._affordable(steps, limit)]
             if len(rows):
