@@ -13,6 +13,18 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow variants of other tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    listed = [line for line in Path(__file__).with_name("slow.txt").read_text().splitlines() if line[0] != "#"]
+    slow = [item for item in items if item.get_closest_marker("slow") or any(part in item.nodeid for part in listed)]
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data. Tests that use it may also download public weights."""

@@ -7,6 +7,8 @@ import tensorflow as tf
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ATTACKS = {
     "nrdm": lambda model, **settings: tfadv.NRDM(features=model, **settings),
     "houdini": lambda model, **settings: tfadv.Houdini(model, random_start=True, **settings),
@@ -24,7 +26,10 @@ def model():
     return keras.Sequential([keras.Input((8, 8, 3)), *stack, layers.Flatten(), layers.Dense(5)])
 
 
-@pytest.fixture(scope="module", params=ATTACKS)
+@pytest.fixture(
+    scope="module",
+    params=["nrdm", "houdini", *(pytest.param(name, marks=pytest.mark.slow) for name in ("pgd", "apgd", "probit"))],
+)
 def make(request, model):
     def make(victim=model, **settings):
         return ATTACKS[request.param](victim, **{"epsilon": 8, "value_range": (0, 255), "steps": 3, **settings})

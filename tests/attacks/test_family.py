@@ -8,6 +8,8 @@ from keras import layers
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BUDGET = {"epsilon": 0.1, "value_range": (0, 1)}
 WEIGHTS = np.random.default_rng(1).normal(size=(72, 2)).astype("f")
 SIGNS = np.sign(WEIGHTS[:, 1] - WEIGHTS[:, 0]).reshape(6, 6, 2)

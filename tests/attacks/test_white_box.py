@@ -7,6 +7,8 @@ import tensorflow as tf
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RANGE = {"value_range": (-50, 50)}
 DUAL = {"inf": 1, 2: 2}
 WEIGHTS = np.random.default_rng(1).normal(size=(12, 2)).astype("f")

@@ -87,7 +87,7 @@ def bulk(out):
 
 
 found = {}
-for job in (evaluation,) if "TF_CONFIG" in os.environ else (evaluation, generator, hardening, bulk):
+for job in (generator, hardening, bulk) if len(sys.argv) > 2 else (evaluation,):
     one = job(f"{sys.argv[1]}/{job.__name__}-{os.getpid()}-one")
     with strategy.scope():
         found[job.__name__] = one, job(f"{sys.argv[1]}/{job.__name__}-many")

@@ -21,12 +21,16 @@ def finish(*processes):
             process.kill()
 
 
-def test_two_devices_give_the_results_of_one(tmp_path, vgg_file):
-    (found,) = finish(start(tmp_path, vgg_file))
+def test_two_devices_give_the_results_of_one(tmp_path):
+    (found,) = finish(start(tmp_path))
     one, two = found["evaluation"]
     assert one == two and one["examples"] == 41 and 0 < one["worst_case"]["top1"]["value"] < 1
     assert sorted(start for start, _ in found["places"]) == [0, 16, 32]
     assert {place for _, place in found["places"]} == {"CPU:0", "CPU:1"}
+
+
+def test_two_devices_train_and_attack_files_as_one_does(tmp_path, vgg_file):
+    (found,) = finish(start(tmp_path, vgg_file))
     np.testing.assert_allclose(*found["generator"], atol=1e-3)
     np.testing.assert_allclose(*found["hardening"], atol=1e-4, rtol=1e-4, equal_nan=False)
     assert found["bulk"][0] == found["bulk"][1]

@@ -10,6 +10,8 @@ from keras import layers
 
 import tfadv
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 UNIT = {"value_range": (0, 1)}
 BUDGET = {"epsilon": 4 / 255, "curve": [], **UNIT}
 

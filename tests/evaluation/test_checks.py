@@ -8,6 +8,8 @@ import tfadv
 from tfadv.victims.graph.cuts import has_cut
 from tfadv.victims.graph.operations import recorded
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 EPSILON = 4 / 255
 
 

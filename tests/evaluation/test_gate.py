@@ -61,16 +61,22 @@ def test_a_segmenter_that_ignores_its_input_is_inconclusive(rng):
     assert (report.worst_case, report.status) == (1, "inconclusive") and not report.meets(0.1)
 
 
+def with_a_decoy(model, x):
+    """The gradient is that of the mirrored image, and NumPy adds what is missing from the scores."""
+    rest = tf.numpy_function(lambda x: (x - x[:, ::-1]).reshape(len(x), -1) @ model.get_weights()[0], [x], tf.float32)
+    return model(x[:, ::-1]) + tf.ensure_shape(rest, [None, 5])
+
+
 @pytest.mark.parametrize(
     ("disguise", "reason"),
     [
-        (lambda x: tf.round(x * 255) / 255, None),
-        (lambda x: x + tf.random.normal(tf.shape(x), stddev=0.001), "turn off its dropout"),
-        (tf.custom_gradient(lambda x: (x, lambda upstream: upstream[:, ::-1])), "no sound gradient"),
+        (lambda model, x: model(tf.round(x * 255) / 255), None),
+        (lambda model, x: model(x + tf.random.normal(tf.shape(x), stddev=0.001)), "turn off its dropout"),
+        (with_a_decoy, "no sound gradient"),
     ],
 )
 def test_a_failed_check_must_be_resolved(linear, disguise, reason):
-    report = tfadv.evaluate(lambda x: linear.model(disguise(x)), linear.data, **BUDGET)
+    report = tfadv.evaluate(lambda x: disguise(linear.model, x), linear.data, **BUDGET)
     assert report.status == "masked" and (reason in report.why_not(0.1) if reason else report.meets(0.1))
 
 

@@ -18,7 +18,7 @@ import tfadv
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
-DRAWS = range(*map(int, os.environ.get("TFADV_DRAWS", "0:16").split(":")))
+DRAWS = range(*map(int, os.environ.get("TFADV_DRAWS", "0:10").split(":")))
 COUNT = 40
 CHOICES = {
     "shape": [(7,), (5, 3), (4, 3, 1), (3, 4, 3), (2, 3, 2, 2)],

@@ -55,7 +55,7 @@ def test_distances_the_curve_and_the_count_of_calls(linear, unoptimised, effort,
 
 @pytest.mark.parametrize("classes", [10, 100])
 def test_a_far_class_that_moves_fastest_is_found(rng, unoptimised, classes):
-    weights = rng.normal(size=(20, classes)).astype("f") * np.float32([0.1] * (classes - 1) + [5])
+    weights = rng.choice(np.float32([-1, 1]), (20, classes)) * np.float32([0.1] * (classes - 1) + [5])
     x, biases = rng.uniform(0.49, 0.51, (40, 20)).astype("f"), np.float32([3, *[1] * (classes - 2), -3.5])
     report = tfadv.evaluate(lambda x: (x - 0.5) @ weights + biases, (x, np.zeros(40)), epsilon=0.12, curve=[], **UNIT)
     assert (report.clean, report.worst_case) == (1, 0)

@@ -23,7 +23,11 @@ PIXELS = {"epsilon": 8, "value_range": (0, 255)}
 STEPS = {**PIXELS, "steps": 2}
 FOR_FILES = ["nrdm", "nrdm-paper", "generator", "fff", "pgd", "rfgsm"]
 FOR_FILES += ["classification", "segmentation", "pose", "detection"]
-KINDS = [*FOR_FILES, "speech", "dim", "tap", "apgd", "square", "eot", "probit"]
+QUICK = ["nrdm", "generator", "fff", "pgd", "classification", "speech"]
+KINDS = [
+    pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow)
+    for kind in (*FOR_FILES, "speech", "dim", "tap", "apgd", "square", "eot", "probit")
+]
 
 
 class Case(NamedTuple):
@@ -141,9 +145,11 @@ class Served(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, vgg_file):
+def served(tmp_path_factory, vgg_file, pytestconfig):
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("serving")
-    all_cases = cases(rng, vgg_file)
+    all_cases = {
+        name: case for name, case in cases(rng, vgg_file).items() if name in QUICK or pytestconfig.getoption("--slow")
+    }
     requests = {name: {"default": ("serving_default", case.request)} for name, case in all_cases.items()}
     for name, case in all_cases.items():
         case.attack.export(folder / name / "1", verbose=False, **case.options or {})

@@ -7,6 +7,8 @@ import tfadv
 from tfadv.tasks import Detection
 from tfadv.victims.graph.box_logits import box_logits
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 CENTRES = np.stack(np.meshgrid(*[np.arange(2, 32, 4)] * 2), -1).reshape(-1, 2).astype("f")
 
 

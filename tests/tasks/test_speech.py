@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import tfadv
 from tfadv.tasks import Speech
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 TOKENS = "_ABC "
 RANGE = {"value_range": (-1, 1)}
 
