@@ -14,7 +14,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the slow variants of other tests")
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -72,6 +72,7 @@ def with_a_decoy(model, x):
     [
         (lambda model, x: model(tf.round(x * 255) / 255), None),
         (lambda model, x: model(x + tf.random.normal(tf.shape(x), stddev=0.001)), "turn off its dropout"),
+        (lambda model, x: model(tf.custom_gradient(lambda x: (x, lambda upstream: upstream[:, ::-1]))(x)), None),
         (with_a_decoy, "no sound gradient"),
     ],
 )

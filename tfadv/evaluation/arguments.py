@@ -19,8 +19,8 @@ from tfadv.attacks.restart import Restart
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.core.arguments import amount
 from tfadv.engine import hardware
-from tfadv.evaluation import schedule
 from tfadv.evaluation.effort import CURVE_SHARES, Effort
+from tfadv.evaluation.fallbacks import plan_fallbacks
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel, unused
 from tfadv.evaluation.scoring import Scorer
 from tfadv.evaluation.windows import Window
@@ -238,7 +238,7 @@ class Planner:
                 return None
             return dataclasses.replace(self, task=task)._model(role, name, victim, True, {}, False)
 
-        fallbacks = schedule.fallbacks(victim, self.task, self.effort, self._settings, fallback)
+        fallbacks = plan_fallbacks(victim, self.task, self.effort, self._settings, fallback)
         return ScoredModel(role, name, scorer, attacks, fallbacks, search, for_metric)
 
     def _default_set(self, scorer: Scorer, shares: bool) -> list[PlannedAttack]:

@@ -1,4 +1,4 @@
-"""Checks for false robustness, and what happens when one fails.
+"""Checks for false robustness. A failed one starts the attacks of `fallbacks.py`.
 
 Each check returns True if it fails, False if it passes, and None if it does not apply. Some run attacks of their own,
 whose results count towards the worst case, so the cheap and certain checks come first.
@@ -7,17 +7,16 @@ Reference: Athalye, Carlini and Wagner, "Obfuscated Gradients Give a False Sense
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfadv.evaluation.findings import Findings, Trial
-from tfadv.evaluation.plan import Fallbacks, PlannedAttack
+from tfadv.evaluation.fallbacks import fall_back, fallbacks_of, search_adaptively
+from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.scoring import Scores
-from tfadv.evaluation.search import run_search, try_briefly
+from tfadv.evaluation.search import try_briefly
 from tfadv.threats import ranges
 
 _BEATEN = 0.25  # Another method beats the gradient attacks if it does better on more than this share of a sample,
@@ -28,7 +27,6 @@ _CLEAR_LEAD = 4  # A sound attack moves the margin at least this many times as f
 _FEW = 0.05  # This share of a window may lack a signal, as examples in a saturated corner do.
 _HUGE_STEPS, _SEARCH_STEPS = 20, 200
 _SEARCH_SHARE = 0.04  # Where nothing raises a doubt, the check by Square gets this share of the effort's calls.
-_SMALL_INPUT = 256  # An input with up to this many values is also searched one value at a time.
 
 
 def answers_depend_on_luck(findings: Findings) -> bool:
@@ -66,18 +64,18 @@ def a_cut_hides_gradients(findings: Findings) -> bool | None:
     if not (findings.model.scorer.has_cut and len(findings.survivors)):
         return None
     before = findings.worst_by["gradients"]
-    return _beats(findings, _search_adaptively(findings, findings.survivors), before)
+    return _beats(findings, search_adaptively(findings, findings.survivors), before)
 
 
 def unlimited_budget_fails(findings: Findings) -> bool | None:
-    """An unlimited budget leaves most examples unruined, and either their margins do not rise or Square does better.
+    """An unlimited budget leaves most examples unbroken, and either their margins do not rise or Square does better.
 
     Without the second part, this would fail a model in which the attacked input has too little say to break it.
     """
     if not len(rows := _sample(findings, fewest=2, most=4)):
         return None
     attack = next(attack for attack in findings.model.attacks if attack.access == "gradients")
-    square = _fallbacks(findings).square.for_a_sample
+    square = fallbacks_of(findings).square.for_a_sample
     with contextlib.suppress(ValueError):  # A model may answer NaN, or refuse, far outside the user's budget.
         attacked = try_briefly(findings, attack, rows, _unlimited(findings, attack.threat, rows), _HUGE_STEPS)
         if not np.mean(left := ~findings.is_broken(attacked)) > 0.5:
@@ -102,7 +100,7 @@ def search_is_stronger(findings: Findings) -> bool | None:
     rows, plan, before = _sample(findings, fewest=4, most=32), findings.plan, findings.worst_by["gradients"]
     if not len(rows):
         return None
-    square, steps = _fallbacks(findings).square.for_a_sample, _SEARCH_STEPS
+    square, steps = fallbacks_of(findings).square.for_a_sample, _SEARCH_STEPS
     if not (is_doubtful := _is_doubtful(findings, rows)):
         if not (plan.has_default_set and plan.effort.is_full):
             return None
@@ -113,7 +111,7 @@ def search_is_stronger(findings: Findings) -> bool | None:
     # Under a graded metric, the margin is a loss that a sound attack need not have raised.
     if not _beats(findings, searched, before, by_margin=is_doubtful or findings.task.is_right_or_wrong):
         return False
-    _fall_back(findings, findings.survivors)
+    fall_back(findings, findings.survivors)
     return _beats(findings, findings.worst.take(before.survives), before, by_margin=False)
 
 
@@ -240,7 +238,7 @@ def run_checks(findings: Findings) -> None:
         if _note(findings, check):
             needed_fallbacks, suspects = True, check.suspects(findings)
             covers_all = len(suspects) == len(findings.survivors)
-            _fall_back(findings, suspects)
+            fall_back(findings, suspects)
             if covers_all:
                 break
     for check in CHECKS_AFTER_FALLBACK if needed_fallbacks else ():
@@ -253,53 +251,8 @@ def _note(findings: Findings, check: Check) -> bool:
     return bool(failed)
 
 
-def _fallbacks(findings: Findings) -> Fallbacks:
-    assert findings.model.fallbacks
-    return findings.model.fallbacks
-
-
-def _fall_back(findings: Findings, rows: np.ndarray) -> None:
-    def left(attack: PlannedAttack) -> np.ndarray:
-        return rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]
-
-    adaptive, square, coordinates = _fallbacks(findings)
-    if len(left(adaptive)):
-        _search_adaptively(findings, left(adaptive))
-    is_small = findings.window.inputs[0].size <= _SMALL_INPUT
-    # These searches need repeatable scores, so a random model gets only averaged gradients.
-    for attack in () if findings.is_random else (square, coordinates) if is_small else (square,):
-        if len(left(attack)):
-            with findings.on_top():
-                findings.attack(attack, left(attack), run=functools.partial(_search_while_it_gains, findings, attack))
-
-
-def _search_while_it_gains(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:
-    """A search without gradients, which ends after a tenth of its queries if it adds nothing to sound gradients."""
-    epsilon, before = findings.plan.epsilon, findings.worst.take(rows)
-    if findings.lacks_adaptive_gradient[rows].any():
-        return findings.trial(attack, rows, epsilon)
-    short = findings.trial(attack, rows, epsilon, max(attack.layer.steps // 10, 1))
-    is_further = short.scores.margin - before.margin > 0.02 * np.abs(before.margin - findings.clean.margin[rows])
-    if is_further.mean() < _FEW and not np.any(short.scores.damage > before.damage):
-        return short
-    best = findings.worst.worst_with(short.scores)
-    if not len(left := rows[best.survives[rows]]):
-        return short
-    full = findings.trial(attack, left, epsilon, starts=best.x)
-    return Trial(best.worst_with(full.scores).take(rows), [], short.calls + full.calls)
-
-
-def _search_adaptively(findings: Findings, rows: np.ndarray) -> Scores:
-    """The search with straight-through gradients. It gets the effort's calls anew, and so does the curve."""
-    attack = _fallbacks(findings).adaptive
-    calls = findings.plan.effort.calls * attack.samples(findings.is_random)
-    found = run_search(findings, attack, rows, calls * len(rows))
-    findings.allowance = findings.calls + calls * len(findings.window)
-    return found
-
-
 def _unexplained(findings: Findings) -> np.ndarray:
-    """The rows that may change and are not ruined. Their robustness is what the checks test."""
+    """The rows that may change and are not broken. Their robustness is what the checks test."""
     can_change = [example.region is None or example.region.any() for example in findings.window.examples]
     return np.flatnonzero(
         findings.worst.survives & ~findings.is_broken(findings.worst) & can_change & (findings.plan.epsilon > 0)

@@ -1,38 +1,20 @@
 """What happens to one window, in order, and how its model calls are shared out."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from tfadv.attacks.apgd import CoordinateSearch, Square
-from tfadv.attacks.restart import Restart
 from tfadv.evaluation import checks
-from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.findings import Findings
-from tfadv.evaluation.plan import Fallbacks, PlannedAttack, ScoredModel
+from tfadv.evaluation.plan import PlannedAttack, ScoredModel
 from tfadv.evaluation.search import run_search, search_for
 from tfadv.evaluation.search.distances import Distances
-from tfadv.tasks import Task
-from tfadv.victims.victim import Victim
 
 # Of an effort's calls, the search leaves these shares for the checks, and for each example that the curve will need.
 _CHECKS_SHARE, _CURVE_SHARE = 0.08, 0.45
 _OTHER_METRIC_SHARE = 0.06  # Another graded metric starts from this one's results, and needs only this share.
 _QUERIES_ON_THE_CURVE = 500
-
-
-def fallbacks(
-    victim: Victim, task: Task, effort: Effort, settings: dict[str, Any], plan: Callable[..., PlannedAttack]
-) -> Fallbacks:
-    """The attacks that run after a check has failed. `plan` takes a title, a layer and flags of `PlannedAttack`."""
-    queries = (5000 if task.is_right_or_wrong else 500) // (1 if effort.is_full else 10)
-    return Fallbacks(
-        plan("adaptive search", Restart(victim, task, **settings), adaptive=True),
-        plan("Square", Square(victim, task, steps=queries, **settings), warm_start=True),
-        plan("coordinate search", CoordinateSearch(victim, task, steps=queries // 5, **settings), warm_start=True),
-    )
 
 
 def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
