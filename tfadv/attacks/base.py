@@ -33,7 +33,8 @@ class Attack(keras.layers.Layer, abc.ABC):
         epsilon: the budget, in the input's own units.
         norm: `"inf"`, the default, bounds each value's change, and `2` bounds the length of an example's whole change.
         threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
-        value_range: `(low, high)` of valid inputs; each a number, or one number for each channel.
+        value_range: `(low, high)` of valid inputs; each a number, or one number for each channel. Only
+            `threats.Columns` needs none.
         steps: the number of gradients.
         seed: with the example itself, decides all randomness.
 
@@ -53,8 +54,8 @@ class Attack(keras.layers.Layer, abc.ABC):
     def __init__(
         self,
         *,
-        value_range: Any,
         steps: int,
+        value_range: Any = None,
         epsilon: float | None = None,
         norm: str | int | None = None,
         threat: Threat | None = None,
@@ -66,7 +67,7 @@ class Attack(keras.layers.Layer, abc.ABC):
         self.steps = arguments.whole_number("steps", steps, 1)
         self.seed = arguments.whole_number("seed", seed, 0)
         self._threat = threats.resolve(threat, epsilon, norm)
-        self._bounds = np.array(ranges.read(value_range))
+        self._bounds = np.array(threats.value_range_for(self.threat, value_range))
         with tf.init_scope():
             self.threat.check_epsilon(tf.constant(self.epsilon), ranges.width(self.value_range))
         if self.value_range == (0, 255) and 0 < self.epsilon < 0.1:
@@ -187,6 +188,7 @@ class Attack(keras.layers.Layer, abc.ABC):
         if not (inputs.dtype.is_floating or inputs.dtype.is_integer) or (inputs.shape.rank or 0) < 2:
             raise ValueError(f"The inputs must be a batch of numbers, not {inputs.dtype.name} of shape {inputs.shape}.")
         self.check_shape(inputs)
+        self.threat.check_shape(inputs.shape)
         x = tf.stop_gradient(tf.cast(inputs, tf.float32))
         ranges.check_inputs(x, self.value_range)
         if epsilon is None and inputs.dtype.is_integer and (whole := self.threat.for_integers().epsilon) < self.epsilon:

@@ -44,9 +44,12 @@ class Steps(NamedTuple):
     adapts: Any
     skips: Any
 
-    def take(self, chosen: np.ndarray) -> "Steps":
-        """Those examples' part, as tensors."""
-        return Steps(self.objective, *(tf.constant(part[chosen]) for part in self[1:]))
+    def of(self, chosen: np.ndarray) -> "Steps":
+        """Those examples' part."""
+        return Steps(self.objective, *(part[chosen] for part in self[1:]))
+
+    def as_tensors(self) -> "Steps":
+        return Steps(self.objective, *map(tf.constant, self[1:]))
 
 
 class Restart(Houdini):

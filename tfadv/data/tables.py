@@ -52,32 +52,32 @@ def read_table(source: Path, folder: Path | None, kind: str | None, classes: Cla
     file_column, label_column = _columns(layout, source, kind)
     title = layout.header[label_column] if layout.header else ""
     with source.open(encoding="utf-8-sig", newline="") as lines:
-        rows = list(_examples(lines, layout, file_column, label_column, source))
-    files, notes = sources.locate([(file, where) for where, file, _ in rows], source, folder)
+        listed = list(_examples(lines, layout, file_column, label_column, source))
+    files, notes = sources.locate([(file, where) for where, file, _ in listed], source, folder)
     notes.insert(0, f"Labels come from {source.name}" + (f", column {title!r}." if title else "."))
     sounds = {sources.suffix(path) in audio.SUFFIXES for path, _ in files}
     if len(sounds) > 1:
         raise ValueError(f"{source} lists both images and audio. Split it.")
-    labels: list = [label for _, _, label in rows]
+    labels: list = [label for _, _, label in listed]
     data: type[Dataset] = ClassificationData
     if any(sounds) and any(labels) and _is_speech(labels, title, source, kind):
         data, labels = SpeechData, [unicodedata.normalize("NFC", " ".join(label.split())) for label in labels]
     elif "" in labels:  # Only a transcript may be empty, which stands for a clip without speech.
-        raise ValueError(f"{rows[labels.index('')][0]} has no label.")
+        raise ValueError(f"{listed[labels.index('')][0]} has no label.")
     elif not any(sounds) and all(sources.suffix(label) in images.SUFFIXES for label in labels):
-        masks = sources.locate([(mask, where) for where, _, mask in rows], source, None, MASK_FOLDERS)[0]
+        masks = sources.locate([(mask, where) for where, _, mask in listed], source, None, MASK_FOLDERS)[0]
         data, labels = SegmentationData, [path for path, _ in masks]
 
     entries: dict[Path, Entry] = {}
     used: dict[str, str] = {}
-    for (where, _, _), (path, name), label in zip(rows, files, labels, strict=True):
+    for (where, _, _), (path, name), label in zip(listed, files, labels, strict=True):
         if data is ClassificationData:
             label = unicodedata.normalize("NFC", label) if (index := as_index(label)) is None else str(index)
             used.setdefault(label, where)
         if (earlier := entries.setdefault(path, Entry(path, name, label)).label) != label:
             raise ValueError(f"{where}: {name} has the label {str(label)!r} here, and {str(earlier)!r} above.")
-    if len(entries) < len(rows):
-        notes.append(f"Rows that repeat an earlier one count once: {len(rows) - len(entries):,}.")
+    if len(entries) < len(listed):
+        notes.append(f"Rows that repeat an earlier one count once: {len(listed) - len(entries):,}.")
     numbering = _numbering(used, classes) if used else None
     return data(shuffled(entries.values(), source), notes, classes, numbering, sample_rate if any(sounds) else None)
 
@@ -119,7 +119,7 @@ def _media_columns(cells: list[str]) -> list[int]:
     return [i for i, cell in enumerate(cells) if sources.suffix(cell) in MEDIA]
 
 
-def _rows(lines: TextIO, separator: str, source: Path) -> Iterator[tuple[int, list[str]]]:
+def rows(lines: TextIO, separator: str, source: Path) -> Iterator[tuple[int, list[str]]]:
     """Yields the line number and the cells of each row that is not empty."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
@@ -144,13 +144,13 @@ def _separator(head: str) -> str:
 def _layout(head: str, source: Path) -> _Layout | None:
     """The header is the row that titles files and labels, or else the last full row above the first file name."""
     separator, lines = _separator(head), io.StringIO(head, newline="")
-    rows = [(line, cells) for line, cells in _rows(lines, separator, source) if len(cells) > 1][:_HEAD_ROWS]
-    end, first = next((row for row in rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
-    above = [(line, cells) for line, cells in rows if line < end and not _media_columns(cells)]
+    first_rows = [(line, cells) for line, cells in rows(lines, separator, source) if len(cells) > 1][:_HEAD_ROWS]
+    end, first = next((row for row in first_rows if _media_columns(row[1]) and _filled(row[1]) > 1), (_HEAD, []))
+    above = [(line, cells) for line, cells in first_rows if line < end and not _media_columns(cells)]
     titled = [row for row in above if _has(row[1], _FILES) and _has(row[1], _TARGETS)]
     full = [row for row in above if first and _filled(row[1]) >= _filled(first) and not row[1][0].startswith("#")]
     line, header = titled[0] if titled else full[-1] if full else (0, [])
-    first = first or next((cells for later, cells in rows if titled and later > line), [])
+    first = first or next((cells for later, cells in first_rows if titled and later > line), [])
     return _Layout(separator, line, header, first) if first else None
 
 
@@ -184,7 +184,7 @@ def _columns(layout: _Layout, source: Path, kind: str | None) -> tuple[int, int]
 def _examples(lines: TextIO, layout: _Layout, file: int, label: int, source: Path) -> Iterator[tuple[str, str, str]]:
     """Yields the place, the file and the label of each row."""
     width, count = _filled(layout.header or layout.first), 0
-    for line, cells in _rows(lines, layout.separator, source):
+    for line, cells in rows(lines, layout.separator, source):
         is_remark = cells[0].startswith("#") or not (layout.header or count)  # It is a comment, or a title.
         if line <= layout.header_line or cells == layout.header or (is_remark and file not in _media_columns(cells)):
             continue

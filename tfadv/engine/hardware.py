@@ -25,6 +25,7 @@ class Device(enum.Enum):
     CPU = "cpu"
     GPU = "gpu"
     SERVER = "server"  # This is a CPU without XLA, as in TF Serving.
+    METERED = "metered"  # Each call of the model counts, so no batch is filled up with copies.
 
     @property
     def xla(self) -> bool:
@@ -50,10 +51,12 @@ class Device(enum.Enum):
     @property
     def batches_together(self) -> int:
         """On a CPU, a second batch keeps the cores busy during operations that use only one."""
-        return 1 if self is Device.GPU else 2
+        return 1 if self in (Device.GPU, Device.METERED) else 2
 
     def batch_size(self, values: int) -> int:
         """How many examples of this many values to show a user's model at once."""
+        if self is Device.METERED:
+            return min(max(3 * 2**18 // values, 1), 512)
         fitting = min(2**23 // values, 512) if self is Device.GPU else min(3 * 2**18 // values, 64)
         return 2 ** (max(fitting, 2 if _doubles_lone_images() else 1).bit_length() - 1)
 
@@ -63,6 +66,8 @@ class Device(enum.Enum):
         cuDNN tunes itself for each size, and oneDNN keeps memory for each. Filling costs a CPU more than a GPU, so a
         CPU has more sizes: beside the powers of two, each multiple of an eighth of `most`.
         """
+        if self is Device.METERED:
+            return tf.minimum(most, examples - tf.range(0, examples, most))
         sizes = {0, most, *(2**power for power in range(most.bit_length()))}
         sizes |= set() if self is Device.GPU else set(range(0, most, max(most // 8, 1)))
         last = tf.gather(sorted(sizes), tf.searchsorted(sorted(sizes), [examples % most]))

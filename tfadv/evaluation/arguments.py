@@ -23,7 +23,8 @@ from tfadv.evaluation.effort import CURVE_SHARES, Effort
 from tfadv.evaluation.fallbacks import plan_fallbacks
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel, unused
 from tfadv.evaluation.scoring import Scorer
-from tfadv.evaluation.windows import Window
+from tfadv.evaluation.tabular.rows import Table
+from tfadv.evaluation.windows import TABLE_ROWS, Window
 from tfadv.tasks import Task
 from tfadv.threats import Threat, ranges
 from tfadv.training.adversarial import AdversarialTraining
@@ -59,6 +60,21 @@ def read_victim(model: Any, attacks: Mapping[Any, Any], options: dict[str, Any])
     return Victim.of(model, *options.values()).snapshot()
 
 
+def with_surrogate(victim: Victim, surrogate: Any, table: Table | None) -> Victim:
+    """The victim to attack: with the table's packed columns as its inputs, and with the surrogate's gradients."""
+    named = table and table.named
+    shipped = named.victim(victim) if named else victim
+    if surrogate is None:
+        return shipped
+    # A converted model's outputs have other names, so a name applies to the surrogate only if it has that one.
+    lender = Victim(_loaded(surrogate), victim.preprocess, victim.output, victim.input)
+    if isinstance(lender.output, str) and lender.output not in lender.output_names:
+        lender.output = None
+    lender = named.victim(lender) if named else lender.snapshot()
+    lender.shipped = shipped
+    return lender
+
+
 def read_task_and_data(
     task: Any, data: Any, model: Any, victim: Victim, attacks: Mapping[Any, Any]
 ) -> tuple[Task, Any]:
@@ -80,7 +96,7 @@ def read_task_and_data(
 
 def fit_to_model(data: datasets.Dataset, victim: Victim, *, resize: bool = True) -> datasets.Dataset:
     """The data set at the model's input size, with its classes checked against the model's."""
-    shape = victim.likely_input_shape or data.input_shape
+    shape = victim.likely_input_shape or victim.judged.likely_input_shape or data.input_shape
     probe = shape or ((None,) if data.sample_rate else (None, None, 3))
     if not resize:  # The victim fits images to itself.
         shape, probe = None, (*probe[:2], 3)
@@ -91,13 +107,15 @@ def fit_to_model(data: datasets.Dataset, victim: Victim, *, resize: bool = True)
     return data.for_model(shape, victim.classes(x))
 
 
-def read_value_range(given: Any, data: Any, attacks: Mapping[Any, Any]) -> tuple[Any, Any]:
+def read_value_range(given: Any, data: Any, attacks: Mapping[Any, Any], threat: Any) -> tuple[Any, Any]:
     """The caller's, or else the attacks', or else the files' own."""
     stated = [attack.value_range for attack in attacks.values() if isinstance(attack, Attack)]
     stated += [] if given is None else [ranges.read(given)]
     if any(other != stated[0] for other in stated):
         raise ValueError(f"The attacks and the data must share one value_range, but have {stated}.")
     if not stated and getattr(data, "value_range", None) is None:
+        if not getattr(threat, "needs_value_range", True):
+            return threats.value_range_for(threat, None)
         raise ValueError("Give value_range, such as value_range=(0, 255) beside epsilon=8; or attacks=.")
     return stated[0] if stated else ranges.read(data.value_range)
 
@@ -133,12 +151,13 @@ class Planner:
     stop_early: bool
     seed: int
     effort: Effort
+    max_queries: float
+    table: Table | None
+    first_queries: Sequence[int]
 
     def plan(self, attacks: Mapping[Any, Any], defenses: Any, other_models: Any, curve: Any) -> Plan:
         first = next(self.first_window.stacks([0]))
         sample = first.x.astype(np.float32)
-        ranges.check_inputs(tf.constant(sample), self.value_range)
-        self.victim.prepare(sample, first.others)
         victims = {("model", self.victim.name): self.victim}
         for defense in defenses if isinstance(defenses, list | tuple) else [defenses]:
             name, transform = known_defenses.resolve(defense, self.value_range, sample)
@@ -172,6 +191,9 @@ class Planner:
             grid=grid,
             effort=self.effort,
             seed=self.seed,
+            max_queries=self.max_queries,
+            first_queries=self.first_queries,
+            table=self.table,
         )
 
     @property
@@ -185,6 +207,8 @@ class Planner:
 
     @property
     def _batch_size(self) -> int:
+        if self.table and not self.victim.is_remote:
+            return self.batch_size or TABLE_ROWS
         return self.batch_size or hardware.current().batch_size(self.first_window.inputs[0].size)
 
     def _usable(self, threat: Threat) -> Threat:
@@ -205,7 +229,11 @@ class Planner:
         return own
 
     def _other_victim(self, model: Any, title: Any, sample: np.ndarray, others: Any) -> Victim:
-        other = Victim(_loaded(model), input=self.victim.input).snapshot()
+        if self.table and self.table.named:
+            other = self.table.named.victim(Victim(_loaded(model)))
+        else:
+            other = Victim(_loaded(model), input=self.victim.input).snapshot()
+        other.label_width = self.victim.label_width
         if any(size not in (None, own) for size, own in zip(other.input_shape or (), sample.shape[1:], strict=False)):
             raise ValueError(
                 f"The victim {title or other.name} takes {other.input_shape}, but the inputs are {sample.shape[1:]}. "
@@ -229,7 +257,7 @@ class Planner:
         if not any(attack.access == "gradients" for attack in attacks):
             return ScoredModel(role, name, scorer, attacks)
 
-        def fallback(title: str, layer: Attack, **flags: bool) -> PlannedAttack:
+        def fallback(title: str, layer: Attack, **flags: Any) -> PlannedAttack:
             return self._planned(unused(title, own), layer, scorer, follows_others=True, **flags)
 
         @functools.cache
@@ -238,7 +266,7 @@ class Planner:
                 return None
             return dataclasses.replace(self, task=task)._model(role, name, victim, True, {}, False)
 
-        fallbacks = plan_fallbacks(victim, self.task, self.effort, self._settings, fallback)
+        fallbacks = plan_fallbacks(victim, self.task, self.effort, self.max_queries, self._settings, fallback)
         return ScoredModel(role, name, scorer, attacks, fallbacks, search, for_metric)
 
     def _default_set(self, scorer: Scorer, shares: bool) -> list[PlannedAttack]:
@@ -251,7 +279,7 @@ class Planner:
         return [self._planned(first, houdini, scorer, is_shared=True, follows_others=True), search]
 
     def _planned(
-        self, title: str, layer: Attack, scorer: Scorer, is_direct: bool = True, **flags: bool
+        self, title: str, layer: Attack, scorer: Scorer, is_direct: bool = True, **flags: Any
     ) -> PlannedAttack:
         victim = scorer.victim if is_direct else None
         can_stop = victim and isinstance(layer, WhiteBox) and layer.scores_iterate and layer.task == self.task

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfadv.evaluation.fallbacks import fall_back, fallbacks_of, search_adaptively
+from tfadv.evaluation.fallbacks import fall_back, fallbacks_of, search_adaptively, search_table
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search import try_briefly
@@ -117,6 +117,7 @@ def search_is_stronger(findings: Findings) -> bool | None:
 
 def fallbacks_get_no_signal(findings: Findings) -> bool:
     rows = _unexplained(findings)
+    rows = rows[~findings.attacked_by[fallbacks_of(findings).decisions][rows]]  # That search needs no scores.
     margin = findings.worst.margin[rows]
     flat = (margin == findings.clean.margin[rows]) | ~np.isfinite(margin)
     return bool(flat.sum() > _FEW * len(findings.window))
@@ -211,6 +212,8 @@ CHECKS = (
         "A gradient-free search improves on the gradient attack",
     ),
 )
+# A search without gradients runs on every table, so only what no search makes up for is checked there.
+CHECKS_ON_A_TABLE = tuple(check for check in CHECKS if check.remedy)
 CHECKS_AFTER_FALLBACK = (
     Check(
         "fallback",
@@ -234,14 +237,16 @@ def run_checks(findings: Findings) -> None:
     if findings.model.fallbacks is None:
         return
     needed_fallbacks = False
-    for check in CHECKS:
+    for check in CHECKS_ON_A_TABLE if findings.plan.table else CHECKS:
         if _note(findings, check):
             needed_fallbacks, suspects = True, check.suspects(findings)
             covers_all = len(suspects) == len(findings.survivors)
             fall_back(findings, suspects)
             if covers_all:
                 break
-    for check in CHECKS_AFTER_FALLBACK if needed_fallbacks else ():
+    if findings.plan.table:
+        search_table(findings)
+    for check in CHECKS_AFTER_FALLBACK if needed_fallbacks and not findings.plan.table else ():
         _note(findings, check)
 
 
@@ -269,7 +274,7 @@ def _sample(findings: Findings, *, fewest: int, most: int) -> np.ndarray:
 def _unlimited(findings: Findings, threat: Any, rows: np.ndarray) -> float:
     """The budget at which every value can cross its whole range, or 100 times epsilon if that range has no end."""
     width = ranges.width(findings.plan.value_range)
-    if np.isinf(width):
+    if np.isinf(width) or threat.columns:
         return 100 * threat.epsilon
     return max(
         threat.epsilon,

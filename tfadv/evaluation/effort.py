@@ -18,6 +18,7 @@ class Effort(NamedTuple):
         precision: those attempts end once the smallest change is known to within this share.
         smallest_share: they also end at this share of epsilon, below which a change is only scaled down.
         searches_for_distance: how often new restarts then look for a still smaller change.
+        combinations: the most combinations of a table's values that are all tried.
         is_full: false for an effort that leaves out the curve and the costly checks, and so passes no gate.
     """
 
@@ -30,6 +31,7 @@ class Effort(NamedTuple):
     precision: float
     smallest_share: float
     searches_for_distance: int = 0
+    combinations: int = 4096
     is_full: bool = True
 
     def allowance(self, examples: int) -> float:
@@ -44,9 +46,9 @@ class Effort(NamedTuple):
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 30, 2_000, 3, 0.0, 0, 1.0, 1.0, is_full=False),
+        Effort("quick", 30, 2_000, 3, 0.0, 0, 1.0, 1.0, combinations=64, is_full=False),
         Effort("standard", 150, 30_000, 20, 1.2, 4, 0.03, CURVE_SHARES[0]),
-        Effort("thorough", 1000, 3_000_000, 150, 3.0, 12, 0.003, 0.0, 2),
+        Effort("thorough", 1000, 3_000_000, 150, 3.0, 12, 0.003, 0.0, 2, combinations=65536),
     )
 }
 

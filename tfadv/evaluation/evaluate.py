@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import math
 import os
 import sys
 import time
@@ -16,12 +17,16 @@ import tensorflow as tf
 
 from tfadv.attacks import description
 from tfadv.core.arguments import whole_number
+from tfadv.engine import hardware
 from tfadv.engine.distribute import Team
-from tfadv.evaluation import arguments, resume, schedule, summary, windows
+from tfadv.evaluation import arguments, resume, schedule, shipped, summary, windows
 from tfadv.evaluation.effort import read_effort
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import Plan
 from tfadv.evaluation.resume import Record, RunFolder
+from tfadv.evaluation.tabular.categories import check_values
+from tfadv.evaluation.tabular.reading import fit_table
+from tfadv.evaluation.tabular.rows import Table
 from tfadv.evaluation.windows import Window
 from tfadv.io.progress import progress
 from tfadv.io.terminal import printable
@@ -42,6 +47,8 @@ def evaluate(
     norm: str | int | None = None,
     threat: Threat | None = None,
     effort: str = "standard",
+    surrogate: Any = None,
+    max_queries: int | None = None,
     region: Any = None,
     defenses: Sequence[Any] = (),
     victims: Mapping[str, Any] | Sequence[Any] = (),
@@ -68,8 +75,9 @@ def evaluate(
     >>> report.clean, report.worst_case
 
     Args:
-        model: anything that `load_model` takes or returns, or any function.
-        data: `(x, y)`, a `tf.data.Dataset` or other iterable of such batches, a `tfadv.data` set, or its path.
+        model: anything that `load_model` takes or returns, or any function, even one that returns only class indices.
+        data: `(x, y)`, a `tf.data.Dataset` or other iterable of such batches, a `tfadv.data` set, or its path. With
+            `threats.Columns`, `x` may be a DataFrame or a dict of columns, and the path that of a CSV.
         task: by default that of the attacks, that of the files' layout, or classification.
         attacks: attack layers or their names, as a list or as a dict by title. `None` runs the default set, and
             `"default"` names it beside others.
@@ -78,6 +86,8 @@ def evaluate(
         threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
         effort: how hard the default set tries: `"quick"`, `"standard"` or `"thorough"`, for up to 30, 150 or 1,000
             model calls for each example. A quick result passes no gate.
+        surrogate: a float model whose gradients to borrow, for a model that gives none. All scores are `model`'s.
+        max_queries: the most times that the model is asked about any one example.
         region: nonzero where inputs may change. It has one example's shape, with or without the channel axis. With
             `(x, y)`, it may also have a row for each example.
         defenses: from `tfadv.defenses`, or their names, or functions of a batch. Each is scored on its own.
@@ -109,9 +119,16 @@ def evaluate(
     # 1. Read the arguments.
     attacks = arguments.read_attacks(attacks)
     victim = arguments.read_victim(model, attacks, {"preprocess": preprocess, "output": output, "input": input})
+    most_queries = shipped.read_max_queries(max_queries, attacks.values(), defenses)
+    data, threat, value_range, table = fit_table(data, threat, value_range, victim, class_names)
     task, data = arguments.read_task_and_data(task, data, model, victim, attacks)
-    value_range = arguments.read_value_range(value_range, data, attacks)
+    value_range = arguments.read_value_range(value_range, data, attacks, threat)
     threat = arguments.read_threat(threat, epsilon, norm, attacks)
+    if table and defenses:
+        raise ValueError("A table of named columns takes no defenses=. Put the defence into the model.")
+    if table and most_queries == math.inf and not victim.is_remote:
+        check_values(table, victim, value_range)
+    victim = arguments.with_surrogate(victim, surrogate, table)
     names = getattr(data, "class_names", None) if class_names is None else [str(name) for name in class_names]
     sample_rate = sample_rate or getattr(data, "sample_rate", None) or 16000
     notes = list(getattr(data, "notes", ()))
@@ -120,13 +137,20 @@ def evaluate(
 
     # 2. Cut the data into windows, and plan from the first one.
     stream = windows.Stream(data, victim, task, value_range, lengths, region, limit, whole_number("seed", seed, 0))
-    all_windows = windows.cut(stream, task, batch_size or 1)
+    most = windows.REMOTE_EXAMPLES if victim.is_remote else windows.TABLE_ROWS if threat.columns else None
+    all_windows = windows.cut(stream, task, batch_size or 1, most)
     if (first := next(all_windows, None)) is None:
         raise ValueError("There are no examples to evaluate.")
-    planner = arguments.Planner(
-        victim, task, threat, value_range, first, metrics, batch_size, stop_early, seed, chosen_effort
-    )
-    plan = planner.plan(attacks, defenses, victims, curve)
+    threat.check_shape(tf.TensorShape([None, *first.inputs[0].shape]))
+    if table is None and threat.columns and first.inputs[0].ndim == 1:
+        table = Table(threat.columns, threat.columns)
+    with _counting(victim, max_queries):
+        task, first_queries = shipped.prepare(victim, task, first, value_range, table is not None)
+    options = metrics, batch_size, stop_early, seed, chosen_effort, most_queries, table, first_queries
+    with _counting(victim, max_queries):
+        plan = arguments.Planner(victim, task, threat, value_range, first, *options).plan(
+            attacks, defenses, victims, curve
+        )
 
     # 3. Evaluate each window, or take it from a run that was killed.
     team = Team(strategy)
@@ -141,7 +165,9 @@ def evaluate(
         results |= {"seconds": time.perf_counter() - started, "notes": notes}
         settings = {
             "model": victim.name,
-            "reveals": victim.reveals,
+            "reveals": victim.judged.reveals,
+            "surrogate": victim.without_shipped().name if victim.shipped else None,
+            "max_queries": max_queries and int(max_queries),
             "task": description.settings(task),
             "threat": description.settings(threat),
             "value_range": description.settings(value_range),
@@ -159,6 +185,17 @@ def evaluate(
             if team.rank == 0:
                 report.save(folder.path)
     return report
+
+
+@contextlib.contextmanager
+def _counting(victim: Victim, max_queries: float | None) -> Iterator[None]:
+    """In this block, a model whose calls count gets no copies that fill up a batch, and raises its own errors."""
+    is_metered = max_queries not in (None, math.inf) or victim.reveals != "gradients" or victim.is_remote
+    with (
+        hardware.tracing_for(hardware.Device.METERED if is_metered else hardware.current()),
+        victim.raising_own_errors(),
+    ):
+        yield
 
 
 @dataclasses.dataclass
@@ -183,7 +220,7 @@ class _Job:
                 yield window
 
         with progress(count, "example", disable=not verbose) as bar:
-            for size, record in team.map(lambda window: (len(window), self._record(window)), digested()):
+            for size, record in team.map(self._counted_record, digested()):
                 self.so_far.add(record)
                 bar.update(size)
         self.so_far.data_digest = digest.hexdigest()
@@ -195,6 +232,10 @@ class _Job:
                 raise ValueError("The workers saw different data. Give each the whole set, unshuffled and unsharded.")
             whole.add(part)
         return whole
+
+    def _counted_record(self, window: Window) -> tuple[int, Record]:
+        with _counting(self.plan.models[0].scorer.victim, self.plan.max_queries):
+            return len(window), self._record(window)
 
     def _record(self, window: Window) -> Record:
         evaluated, *others = everyone = [Findings(window, model, self.plan) for model in self.plan.models]
@@ -227,5 +268,8 @@ class _Job:
             )
             rate = self.sample_rate if self.plan.is_waveform(clean.x[row]) else None
             panels = gallery.panels(self.plan.task, inputs, answers, self.plan.value_range, self.class_names, rate)
-            items.append({**resume.about_example(findings, row), "rank": ranks[row], "panels": panels})
+            changes = self.plan.table.changes(examples[row], worst.x[row]) if self.plan.table else []
+            items.append(
+                {**resume.about_example(findings, row), "rank": ranks[row], "panels": panels, "changes": changes}
+            )
         return items

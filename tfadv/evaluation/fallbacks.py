@@ -13,6 +13,8 @@ from tfadv.evaluation.findings import Findings, Trial
 from tfadv.evaluation.plan import Fallbacks, PlannedAttack
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search import run_search
+from tfadv.evaluation.search.columns import search_columns
+from tfadv.evaluation.search.decisions import NORMS, search_decisions
 from tfadv.tasks import Task
 from tfadv.victims.victim import Victim
 
@@ -21,14 +23,22 @@ _GAINING_SHARE = 0.05  # A search without gradients goes on if its short run gai
 
 
 def plan_fallbacks(
-    victim: Victim, task: Task, effort: Effort, settings: dict[str, Any], plan: Callable[..., PlannedAttack]
+    victim: Victim,
+    task: Task,
+    effort: Effort,
+    max_queries: float,
+    settings: dict[str, Any],
+    plan: Callable[..., PlannedAttack],
 ) -> Fallbacks:
     """The attacks that run after a check has failed. `plan` takes a title, a layer and flags of `PlannedAttack`."""
     queries = (5000 if task.is_right_or_wrong else 500) // (1 if effort.is_full else 10)
+    queries = queries if max_queries == np.inf else int(max_queries)
     return Fallbacks(
         plan("adaptive search", Restart(victim, task, **settings), adaptive=True),
         plan("Square", Square(victim, task, steps=queries, **settings), warm_start=True),
         plan("coordinate search", CoordinateSearch(victim, task, steps=queries // 5, **settings), warm_start=True),
+        plan("decision search", Square(victim, task, steps=queries, **settings), search=search_decisions),
+        plan("column search", Square(victim, task, steps=effort.combinations, **settings), search=search_columns),
     )
 
 
@@ -43,15 +53,37 @@ def fall_back(findings: Findings, rows: np.ndarray) -> None:
     def left(attack: PlannedAttack) -> np.ndarray:
         return rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]
 
-    adaptive, square, coordinates = fallbacks_of(findings)
-    if len(left(adaptive)):
-        search_adaptively(findings, left(adaptive))
-    is_small = findings.window.inputs[0].size <= _SMALL_INPUT
-    # These searches need repeatable scores, so a random model gets only averaged gradients.
-    for attack in () if findings.is_random else (square, coordinates) if is_small else (square,):
-        if len(left(attack)):
-            with findings.on_top():
+    fallbacks, reveals = fallbacks_of(findings), findings.model.scorer.victim.reveals
+    if len(left(fallbacks.adaptive)):
+        search_adaptively(findings, left(fallbacks.adaptive))
+    if findings.plan.table:  # The column search follows on every table.
+        return
+    with findings.on_top():
+        can_search_decisions = findings.task.is_right_or_wrong and findings.plan.threat.name in NORMS
+        if reveals != "gradients" and can_search_decisions and len(left(fallbacks.decisions)):
+            _search_where_scores_are_flat(findings, left(fallbacks.decisions), reveals == "labels")
+        # The other searches need repeatable scores, so a random model gets only averaged gradients.
+        if findings.is_random or (reveals == "labels" and can_search_decisions):
+            return
+        is_small = findings.window.inputs[0].size <= _SMALL_INPUT
+        for attack in (fallbacks.square, fallbacks.coordinates) if is_small else (fallbacks.square,):
+            if len(left(attack)):
                 findings.attack(attack, left(attack), run=functools.partial(_search_while_it_gains, findings, attack))
+
+
+def search_table(findings: Findings) -> None:
+    """Runs the column search on all survivors."""
+    with findings.on_top():
+        findings.attack(fallbacks_of(findings).columns, findings.survivors)
+
+
+def _search_where_scores_are_flat(findings: Findings, rows: np.ndarray, has_only_labels: bool) -> None:
+    """Runs the decision search where noise moves no score, as when a quantised softmax has rounded to 1."""
+    attack, plan = fallbacks_of(findings).decisions, findings.plan
+    if not has_only_labels:
+        rows = rows[findings.try_attack(plan.noise, rows, plan.epsilon).margin == findings.clean.margin[rows]]
+    queries = attack.layer.steps if has_only_labels else attack.layer.steps // 2  # Square gets the other half.
+    findings.attack(attack, rows, run=lambda rows: findings.trial(attack, rows, plan.epsilon, queries))
 
 
 def _search_while_it_gains(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:

@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel
-from tfadv.evaluation.scoring import Scores
-from tfadv.evaluation.windows import Window
+from tfadv.evaluation.scoring import Scores, Verdicts
+from tfadv.evaluation.windows import Stack, Window
 from tfadv.report import perceptibility
 from tfadv.report.example_table import COLUMNS
 from tfadv.threats import ranges
 
+_ASKING_AGAIN = 16  # Asking again takes up to seven calls, and scoring a model that proves random nine more.
 _DRAWS = 8  # A random model runs this often on each version of an example, to choose among them.
 # SSIM is slow, so it is taken on a window's first examples: at most this many, and no more once they hold these values.
 _MEASURED, _MEASURED_VALUES = 8, 2**18
@@ -46,17 +47,22 @@ class Findings:
         lacks_gradient, lacks_adaptive_gradient: whether each example lacked a gradient, or a part of one, in a plain
             attack and in an adaptive one.
         skipping: whether each example's best restart skipped misleading gradients, as `Steps.skips` describes.
-        calls, allowance: the model calls so far, and the most that the effort allows.
+        queries: the model calls so far on each example.
+        allowance: the most calls that the effort allows on all examples together.
     """
 
-    def __init__(self, window: Window, model: ScoredModel, plan: Plan, is_random: bool | None = None) -> None:
+    def __init__(self, window: Window, model: ScoredModel, plan: Plan, parent: "Findings | None" = None) -> None:
+        """`parent` holds the findings on the same model under the attacked metric, whose count of calls goes on."""
         self.window, self.model, self.plan, self.task = window, model, plan, model.scorer.task
         self.arrays: dict[tuple[str, str, str], Any] = collections.defaultdict(list)
         self.random = np.random.default_rng([plan.seed, window.start])
-        self.calls, self.allowance = 0, plan.effort.allowance(len(window))
-        self.is_random, self.depends_on_batch = bool(is_random), False
+        self.queries = parent.queries if parent else np.zeros(len(window), int)
+        if not (parent or window.start) and model.role == "model":
+            self.queries[: len(plan.first_queries)] = plan.first_queries
+        self.allowance = plan.effort.allowance(len(window))
+        self.is_random, self.depends_on_batch = bool(parent and parent.is_random), False
         self.clean = self.score(window.rows)
-        if is_random is None:
+        if parent is None:
             self.ask_again(self.clean)
             self.clean = self.score(window.rows) if self.is_random else self.clean
         self.worst_at = dict.fromkeys(plan.budgets, self.clean)
@@ -85,6 +91,19 @@ class Findings:
     @property
     def used_fallbacks(self) -> list[PlannedAttack]:
         return [attack for attack in self.model.fallbacks or () if self.attacked_by[attack].any()]
+
+    @property
+    def calls(self) -> int:
+        return int(self.queries.sum())
+
+    @property
+    def queries_left(self) -> np.ndarray:
+        return self.plan.max_queries - self.queries
+
+    @property
+    def draws(self) -> int:
+        """The calls that it takes to score one version."""
+        return 1 + _DRAWS if self.is_random else 1
 
     @property
     def calls_left(self) -> float:
@@ -124,6 +143,12 @@ class Findings:
 
     def score(self, rows: np.ndarray, inputs: Any = None) -> Scores:
         """For a random model, versions are ranked by the mean of eight draws, and reported by a ninth."""
+        if not (can_pay := self.queries_left[rows] >= self.draws).all():  # The others count as unchanged.
+            return (
+                self.clean.replacing(self.score(rows[can_pay], inputs)).take(rows)
+                if can_pay.any()
+                else self.clean.take(rows)
+            )
         scores = self._score_once(rows, inputs)
         if not self.is_random:
             return scores
@@ -132,8 +157,15 @@ class Findings:
         means = {name: np.mean([getattr(one, name) for one in draws], 0) for name in names}
         return scores._replace(**means, survives=np.any([one.survives for one in draws], 0))
 
+    def ask(self, stack: Stack, at: np.ndarray, x: np.ndarray) -> Verdicts:
+        """Asks about versions of the examples at those places in the stack. The caller keeps to `queries_left`."""
+        np.add.at(self.queries, stack.rows[at], 1)
+        return self.model.scorer.judge(stack, at, x)
+
     def ask_again(self, known: Scores) -> None:
         """Scores these versions in other batches, and sets `is_random` or `depends_on_batch` if the answers differ."""
+        if not len((known := known.take(self.queries_left[known.rows] > _ASKING_AGAIN)).rows):
+            return
         size = known.x[0].size
         known = known.take(np.s_[: max(_ASKED_AGAIN_VALUES // size, 4)])
         inputs = dict(zip(known.rows, known.x, strict=True))
@@ -162,11 +194,36 @@ class Findings:
         table: Any = None,
     ) -> Trial:
         """Runs an attack on those rows at any budget. Its results count only if they are then passed to `keep`."""
+        if attack.search:
+            return attack.search(self, attack, rows, epsilon, steps or attack.layer.steps)
+        if attack.victim and self.plan.max_queries < np.inf:
+            return self._metered_trial(attack, rows, epsilon, steps, starts, table)
+        return self._trial(attack, rows, epsilon, steps, starts, table)
+
+    def _metered_trial(
+        self, attack: PlannedAttack, rows: np.ndarray, epsilon: Any, steps: Any, starts: Any, table: Any
+    ) -> Trial:
+        """Shortens the run to what most of the rows can pay for, and leaves out those that cannot."""
+        restarts = getattr(attack.layer, "restarts", 1) * attack.samples(self.is_random)
+        # Beside its steps, a restart may run the model twice on the clean input and twice on its result.
+        most = (self.queries_left[rows] - self.draws) // restarts - 4
+        steps = steps or attack.layer.steps
+        if table is None:
+            steps = int(min(steps, max(np.median(most) * 0.9, most.min(), 1)))
+        if not (can_pay := most >= steps).any():
+            return Trial(self.clean.take(rows), [], 0)
+        table = table and table.of(can_pay)
+        trial = self._trial(attack, rows[can_pay], epsilon, steps, starts, table)
+        return trial._replace(scores=self.clean.replacing(trial.scores).take(rows))
+
+    def _trial(
+        self, attack: PlannedAttack, rows: np.ndarray, epsilon: Any, steps: Any, starts: Any, table: Any
+    ) -> Trial:
         if starts is None:
             starts = (self.worst_at.get(epsilon, self.clean) if attack.warm_start else self.clean).x
         inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, starts, table)
-        self.calls += calls
-        return Trial(self.score(rows, inputs), without_gradient, calls)
+        self.queries += calls
+        return Trial(self.score(rows, inputs), without_gradient, int(calls.sum()))
 
     def try_attack(self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None) -> Scores:
         """The scores of a `trial`."""
@@ -224,22 +281,27 @@ class Findings:
             other._receive(attack, scores)
         return scores
 
+    def replace_worst(self, scores: Scores) -> None:
+        """Puts in versions that do as much damage as the worst ones, and that a report should show instead."""
+        self.worst_at[self.plan.epsilon] = self.worst.replacing(scores)
+
     def for_other_metric(self, model: ScoredModel) -> "Findings":
         """Findings for the same model under another metric. They start from the versions that are worst in it."""
-        other = Findings(self.window, model, self.plan, self.is_random)
+        other = Findings(self.window, model, self.plan, self)
         worst = self.worst_in[model.scorer.metrics[0]]
         worst = worst.replacing(self.worst.take(np.all(worst.damages == self.worst.damages, 1)))
         other.keep(other.score(self.window.rows, worst.x), "", self.plan.epsilon)
         return other
 
     def take_over(self, other: "Findings", name: str) -> None:
-        """Keeps what attacks have found in the findings of `for_other_metric`, and counts their calls."""
-        self.calls += other.calls
+        """Keeps what attacks have found in the findings of `for_other_metric`."""
         if len(rows := np.flatnonzero(other.found_by != "")):
             self.keep(self.score(rows, other.worst.x), name, self.plan.epsilon)
 
     def score_constant_answer(self) -> None:
         """Scores every label against the model's answer to one fixed input of noise."""
+        if self.plan.table:  # A row of noise is no valid input.
+            return
         noise = {}
         for x in {x.shape: x for x in self.window.inputs}.values():
             low, high = ranges.for_scaling(self.plan.value_range, x)
@@ -254,7 +316,12 @@ class Findings:
         for name, worst in self.worst_in.items():
             self.arrays["worst in", name, "statistics"] = worst.statistics
         self.count("cost", "", "calls", self.calls)
+        self.count("cost", "", "most_queries", self.queries.max())
         clean, worst_case = self.metric(self.clean.damage), self.metric(self.worst.damage)
+        if self.plan.table and len(harmed := self.harmed):
+            versions = (np.stack(list(scores.x[harmed])) for scores in (self.clean, self.worst))
+            self.arrays["columns", "", "used"] = self.plan.table.used(*versions).sum(0, keepdims=True)
+        self.count("columns", "", "harmed", len(self.harmed))
         names = [example.name for example in self.window.examples]
         for field, column in zip(COLUMNS, (names, clean, worst_case, self.distance), strict=True):
             self.arrays["examples", "", field] = column
@@ -265,7 +332,7 @@ class Findings:
         return (-damage if self.task.higher_is_better else damage) + 0.0  # The sum makes -0.0 print as 0.0.
 
     def _score_once(self, rows: np.ndarray, inputs: Any, batch_size: int | None = None) -> Scores:
-        self.calls += len(rows)
+        self.queries[rows] += 1
         return self.model.scorer.score(self.window.stacks(rows, batch_size or self.model.scorer.batch_size, inputs))
 
     def _sizes(self, scores: Scores) -> np.ndarray:

@@ -18,6 +18,7 @@ from tfadv.engine.gradients import NoGradientError
 from tfadv.engine.loop import Outcome
 from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.scoring import Scorer
+from tfadv.evaluation.tabular.rows import Table
 from tfadv.evaluation.windows import Stack, Window
 from tfadv.tasks import Task
 from tfadv.threats import Threat
@@ -27,11 +28,11 @@ _SAMPLES = 10  # An adaptive attack on a random model averages this many gradien
 
 
 class Found(NamedTuple):
-    """Adversarial inputs by row, the rows whose gradient was missing or partly NaN, and the number of model calls."""
+    """Adversarial inputs by row, the rows whose gradient was missing or partly NaN, and the calls on every row."""
 
     inputs: dict[int, np.ndarray]
     without_gradient: list[int]
-    calls: int
+    calls: np.ndarray
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,6 +48,7 @@ class PlannedAttack:
         is_shared: defences and other models are scored on its results too.
         adaptive: pass gradients straight through cuts, and average them over a random model.
         warm_start: go on from each example's worst version so far.
+        search: if set, this searches in NumPy in place of the layer, which then gives only the threat and the steps.
         is_cut: whether the attack needs gradients, and the model is known to give it none.
     """
 
@@ -61,6 +63,7 @@ class PlannedAttack:
     is_shared: bool = False
     adaptive: bool = False
     warm_start: bool = False
+    search: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         self._copy = functools.cache(self._make_copy)
@@ -111,25 +114,25 @@ class PlannedAttack:
             table: what each of `rows` does, if the attack follows tables.
         """
         inputs: dict[int, np.ndarray] = {}
-        without_gradient, calls = [], 0
+        without_gradient, calls = [], np.zeros(len(window), int)
         # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
         stacks = window.stacks(rows, None if self._stops_early(is_random) else self.scorer.batch_size)
         try:
             for stack in () if self.is_cut else stacks:
                 start = np.stack([starts[row] for row in stack.rows]).astype("f") if self.victim else None
-                given = {} if table is None else {"table": table.take(np.searchsorted(rows, stack.rows))}
+                given = {} if table is None else {"table": table.of(np.searchsorted(rows, stack.rows)).as_tensors()}
                 budget = epsilon[stack.rows] if np.ndim(epsilon) else epsilon
                 outcome = self._run_stack(stack, budget, steps, is_random, start=start, **given)
                 inputs.update(zip(stack.rows, outcome.x.numpy(), strict=True))
                 without_gradient += stack.rows[(outcome.no_gradient | outcome.nan_gradient).numpy()].tolist()
-                calls += int(outcome.calls.numpy().sum()) if self.victim else 0
+                calls[stack.rows] += outcome.calls.numpy() if self.victim else 0
         except NoGradientError:
             if self.victim is None:
                 raise
             self.is_cut = not self._overrides_call  # Tracing it again would fail in the same way.
-            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
+            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), calls)
         if self.is_cut:
-            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), 0)
+            return Found({row: window.inputs[row] for row in rows}, rows.tolist(), calls)
         return Found(inputs, without_gradient if self.victim else [], calls)
 
     def nearest_allowed(self, window: Window, inputs: Mapping[int, np.ndarray], budgets: np.ndarray) -> dict[int, Any]:
@@ -184,11 +187,13 @@ class PlannedAttack:
 
 
 class Fallbacks(NamedTuple):
-    """The attacks that hidden gradients do not stop. `coordinates` is for small inputs."""
+    """The attacks that hidden gradients do not stop. `coordinates` is for small inputs, and `columns` for tables."""
 
     adaptive: PlannedAttack
     square: PlannedAttack
     coordinates: PlannedAttack
+    decisions: PlannedAttack
+    columns: PlannedAttack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,6 +225,9 @@ class Plan:
         budgets: the points of the curve, from small to large. The last is the threat's epsilon.
         curve: the budgets at which attacks run for the curve's sake.
         has_own_curve: whether the user chose those, in which case all attacks run there in full.
+        max_queries: the most calls that any one example may get.
+        first_queries: the calls that planning has made on each of the first examples.
+        table: the names and values of the columns, if the examples are rows of a table.
         grid: the smallest change that the inputs can store, if there is one.
     """
 
@@ -236,6 +244,9 @@ class Plan:
     grid: float | None
     effort: Effort
     seed: int
+    max_queries: float
+    first_queries: Sequence[int]
+    table: Table | None
 
     @property
     def epsilon(self) -> float:

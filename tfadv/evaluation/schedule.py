@@ -9,6 +9,7 @@ from tfadv.evaluation import checks
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.plan import PlannedAttack, ScoredModel
 from tfadv.evaluation.search import run_search, search_for
+from tfadv.evaluation.search.columns import drop_needless_changes
 from tfadv.evaluation.search.distances import Distances
 
 # Of an effort's calls, the search leaves these shares for the checks, and for each example that the curve will need.
@@ -26,6 +27,8 @@ def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
         checks.run_checks(findings)
         _attack_other_metrics(findings)
     _trace_curve(evaluated)
+    if evaluated.plan.table:
+        drop_needless_changes(evaluated)
 
 
 def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
@@ -68,7 +71,7 @@ def _attack_other_metrics(findings: Findings) -> None:
     for name in findings.worst_in if findings.model.search else ():
         if not findings.can_worsen(name) or not (model := findings.model.for_metric(name)):
             continue
-        own = findings.for_other_metric(model)
+        left, own = findings.calls_left, findings.for_other_metric(model)
         calls = findings.plan.effort.calls * (0.5 if own.task.is_right_or_wrong else _OTHER_METRIC_SHARE)
         if (attack := _searching_attack(model, findings)) and len(rows := own.survivors):
             calls *= len(rows) * attack.samples(own.is_random)
@@ -76,8 +79,9 @@ def _attack_other_metrics(findings: Findings) -> None:
         for used, fallback in zip(findings.model.fallbacks or (), model.fallbacks or (), strict=True):
             if used in findings.used_fallbacks and not used.follows_tables:
                 own.attack(fallback, own.survivors)
-        with findings.on_top() if own.task.is_right_or_wrong else contextlib.nullcontext():
-            findings.take_over(own, f"search on {name}")
+        findings.take_over(own, f"search on {name}")
+        if own.task.is_right_or_wrong:  # Such a search is not held to the effort's calls.
+            findings.allowance = findings.calls + left
 
 
 def _trace_curve(findings: Findings) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.core import arguments
-from tfadv.core.tensors import require
+from tfadv.core.tensors import require, take
 from tfadv.engine.hardware import avoid_batch_of_one
 from tfadv.engine.tracing import Graph
 from tfadv.evaluation.windows import Stack
@@ -56,6 +56,15 @@ class Scores(NamedTuple):
     def worst_with(self, other: "Scores") -> "Scores":
         """The same, with only those rows put in that are worse for the model."""
         return self.replacing(other.take(other.worse_than(self.take(other.rows))))
+
+
+class Verdicts(NamedTuple):
+    """The fields of `Scores` by which a search compares inputs."""
+
+    damage: np.ndarray
+    survives: np.ndarray
+    margin: np.ndarray
+    leads: np.ndarray
 
 
 class Scorer:
@@ -109,22 +118,33 @@ class Scorer:
         scores = Scores(*map(np.concatenate, zip(*parts, strict=True)))
         return scores.take(np.argsort(scores.rows))
 
+    def judge(self, stack: Stack, at: np.ndarray, x: np.ndarray) -> Verdicts:
+        """The part of the scores that a search needs, for versions `x` of the examples at those places in the stack."""
+        parts = []
+        for start in range(0, len(x), self.batch_size):
+            chosen = at[start : start + self.batch_size]
+            inputs = tf.constant(x[start : start + self.batch_size].astype("f"))
+            *_, damage, survives, margin, _, leads = self._graph(inputs, *take((stack.labels, stack.others), chosen))
+            parts.append((damage, survives, margin, leads))
+        return Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
+
     def _score(self, x: tf.Tensor, labels: Any, others: Any) -> tuple[tf.Tensor, ...]:
         task = self.task
         objective = MetricObjective(self.victim, task, lambda *_: None)
-        _, outputs, operations = objective.run(x, others, _refuse_nan)
+        _, outputs, operations, judged = objective.run(x, others, _refuse_nan)
         self.has_cut = has_cut(x, operations)
         if labels is None:
-            return task.predict(outputs), *[tf.zeros(tf.shape(x)[:1])] * 6
+            return task.predict(judged), *[tf.zeros(tf.shape(x)[:1])] * 6
         if not task.spatial_labels and not task.labels_need_outputs(outputs):
             self.output_shape = tuple(outputs.shape[1:])
         labels = task.read_labels(labels, outputs)
-        statistics = task.statistics(outputs, labels)
+        # A surrogate's margins guide the search, since those of a quantised model move in coarse steps.
+        statistics = task.statistics(judged, labels)
         metrics, margin = task.example_metrics(statistics), task.margin(outputs, labels)
         self.metrics = list(metrics)
         damages = objective.sign * tf.stack([tf.cast(value, tf.float32) for value in metrics.values()], 1)
         leads = task.leads(outputs, labels) if task.is_right_or_wrong else margin[:, None]
-        return task.predict(outputs), statistics, *objective.damage_of(statistics), margin, damages, leads
+        return task.predict(judged), statistics, *objective.damage_of(statistics), margin, damages, leads
 
     def _score_arrays(self, inputs: Any, labels: Any, lengths: Any) -> Scores:
         inputs = np.asarray(arguments.as_tensor(inputs))

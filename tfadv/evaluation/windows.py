@@ -21,6 +21,8 @@ from tfadv.victims.victim import Victim
 
 # A window is the unit of checking, resuming and distributing. It ends at this many values, within these counts.
 _WINDOW_VALUES, _FEWEST, _MOST = 2**21, 8, 512
+# A table's rows are cheap, so its windows are larger. An endpoint's are small, so that a lost connection costs little.
+TABLE_ROWS, REMOTE_EXAMPLES = 4096, 32
 # A stream is taken to repeat for ever once this many examples in a row have all come before.
 _REPEATS = 2048
 _ENDLESS = "The data has no end. Give one pass over it, such as a tf.data.Dataset without repeat(), or give limit=."
@@ -105,13 +107,13 @@ def _stacked(parts: list[Any]) -> tf.Tensor:
     return tf.convert_to_tensor(parts if isinstance(parts[0], bytes) else np.stack(parts))
 
 
-def cut(examples: Iterable[Example], task: Task, fewest: int) -> Iterator[Window]:
-    """Cuts the stream into windows. All but the last hold at least `fewest` examples."""
+def cut(examples: Iterable[Example], task: Task, fewest: int, most: int | None = None) -> Iterator[Window]:
+    """Cuts the stream into windows. All but the last hold at least `fewest` examples. `most` replaces the usual limit."""
     start, held, values = 0, [], 0
     for example in examples:
         held.append(example)
         values += example.x.size
-        if len(held) >= max(fewest, _FEWEST if values >= _WINDOW_VALUES else _MOST):
+        if len(held) >= max(fewest, _FEWEST if values >= _WINDOW_VALUES else most or _MOST):
             yield Window(start, held, task)
             start, held, values = start + len(held), [], 0
     if held:

@@ -36,11 +36,12 @@ class Context(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One run of the model."""
+    """One run of the model. `judged` are the outputs that count: those of the shipped model, if this is a surrogate."""
 
     x: tf.Tensor
     outputs: Any
     operations: list[tf.Operation]
+    judged: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,7 @@ class MetricObjective(Objective):
         labels = self.task.read_labels(labels, outputs)
         memory = self._remember(seen, labels)
         runs = outputs is seen.outputs or bool(tf.nest.flatten(memory)) or has_effects(seen.operations)
+        runs |= self.victim.shipped is not None
         return Context(labels, others, memory, tf.fill([batch], int(runs)))
 
     def calls_to_prepare(self, context: Context) -> tf.Tensor:
@@ -107,7 +109,7 @@ class MetricObjective(Objective):
             return self._score(seen, context, progress), seen
 
         def reading(gradient: tf.Tensor, score: tf.Tensor, seen: Pass) -> Reading:
-            return Reading(gradient, score, *self.damage_of(self.task.statistics(seen.outputs, context.labels)))
+            return Reading(gradient, score, *self.damage_of(self.task.statistics(seen.judged, context.labels)))
 
         def exact() -> Reading:
             found, backward = differentiate(forward, x)
@@ -125,7 +127,7 @@ class MetricObjective(Objective):
         return reading(cuts.straight_through(score, x, seen.operations, self.skips), score, seen)
 
     def judge(self, x: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
-        return self.damage_of(self.task.statistics(self.run(x, context.others).outputs, context.labels))
+        return self.damage_of(self.task.statistics(self.run(x, context.others).judged, context.labels))
 
     def run(self, x: tf.Tensor, others: dict[str, tf.Tensor], check: Callable[[Any], Any] = lambda raw: raw) -> Pass:
         operations: list[tf.Operation] = []
@@ -135,7 +137,11 @@ class MetricObjective(Objective):
             with recorded(operations), smooth:
                 return check(self.victim.bind(others)(self.transform(x) if self.transform else x))
 
-        return Pass(x, self.task.run(model, x), operations)
+        outputs = self.task.run(model, x)
+        if (shipped := self.victim.shipped) is None:
+            return Pass(x, outputs, operations, outputs)
+        judged = self.task.run(lambda x: check(shipped.bind(others)(x)), tf.stop_gradient(x))
+        return Pass(x, outputs, operations, judged)
 
     def damage_of(self, statistics: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each example's damage, and whether it survives."""

@@ -12,8 +12,13 @@ HEADER = ",".join(COLUMNS)
 _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
+def as_text(cell: str) -> str:
+    """A cell that a spreadsheet shows, and does not run."""
+    return f"'{cell}" if cell.startswith(_NEEDS_APOSTROPHE) else cell
+
+
 def to_csv(examples: dict[str, np.ndarray]) -> str:
-    names = (f"'{name}" if name.startswith(_NEEDS_APOSTROPHE) else name for name in examples["name"].tolist())
+    names = map(as_text, examples["name"].tolist())
     writer = csv.writer(text := io.StringIO())
     writer.writerow(COLUMNS)
     writer.writerows(zip(names, *(examples[column].tolist() for column in COLUMNS[1:]), strict=True))

@@ -1,12 +1,15 @@
 """A threat says what an attacker may do to an input. `epsilon=` with `norm=` is the short form for a ball."""
 
+import math
 from typing import Any
 
 from tfadv.core.arguments import restore
+from tfadv.threats import ranges
 from tfadv.threats.balls import L2, Linf, ball
 from tfadv.threats.base import Threat
+from tfadv.threats.columns import Columns
 
-__all__ = ["L2", "Linf", "Threat"]
+__all__ = ["L2", "Columns", "Linf", "Threat"]
 
 
 def resolve(threat: Any, epsilon: float | None, norm: str | int | None) -> Threat:
@@ -20,3 +23,10 @@ def resolve(threat: Any, epsilon: float | None, norm: str | int | None) -> Threa
     if not isinstance(threat := restore(threat), Threat):
         raise TypeError(f"threat must be an instance such as tfadv.threats.Linf(0.03), not {threat!r}.")
     return threat
+
+
+def value_range_for(threat: Threat, value_range: Any) -> ranges.Range:
+    """Reads the argument `value_range`, which has no ends if it is left out and the threat allows that."""
+    if value_range is None and threat.needs_value_range:
+        raise TypeError("Give value_range, the range of valid inputs, such as value_range=(0, 255).")
+    return ranges.read((-math.inf, math.inf) if value_range is None else value_range)

@@ -60,7 +60,8 @@ class AllowedSet:
 
     def project(self, x: tf.Tensor) -> tf.Tensor:
         """An allowed point near `x`."""
-        return self._clip(self.clean + self.threat.project(self.restrict(x - self.clean), self.epsilon))
+        x = self.clean + self.threat.project(self.restrict(x - self.clean), self.epsilon)
+        return self._clip(self.threat.confine(x, self.clean))
 
     def sample(self, keys: tf.Tensor) -> tf.Tensor:
         """A random allowed point."""
@@ -77,6 +78,8 @@ class AllowedSet:
 
     def nudged(self, x: tf.Tensor) -> tf.Tensor:
         """Moves values slightly off 0 and off the ends of the range, where roots and powers have no useful gradient."""
+        if self.threat.is_discrete:
+            return x
         low, high = self.limits
         with np.errstate(invalid="ignore"):
             inside = np.nan_to_num(0.6 * low + 0.4 * high, nan=1, posinf=np.max(low) + 1, neginf=np.min(high) - 1)
@@ -85,6 +88,9 @@ class AllowedSet:
 
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """Moves `x`, a point of the set, to a point of the set that can be stored exactly."""
+        if self.threat.is_discrete:
+            x = self.threat.discretise(x, self.clean, self.epsilon)
+            x = tf.where(self._clip(x) == x, x, self.clean)
         if self.grid is not None:
             x = self.clean + self.grid * self.threat.round((x - self.clean) / self.grid, self.epsilon / self.grid)
             # Rounding may have crossed an end of the range, by less than one step of the grid.

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import hashlib
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -28,6 +28,11 @@ class Threat(abc.ABC):
 
     epsilon: float
 
+    # This is false for a threat that bounds its changes by itself, so that `value_range` may be left out.
+    needs_value_range: ClassVar[bool] = True
+    # This is true if `discretise` changes some values, which must then not be nudged when a gradient is taken.
+    is_discrete: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "epsilon", arguments.amount("epsilon", self.epsilon))
 
@@ -47,6 +52,14 @@ class Threat(abc.ABC):
         """A random change of size at most 1. `free` is 1 for each value that may change, and 0 for the others."""
         noise = free * (2 * randomness.uniform(keys, 0, tf.shape(free)[1:]) - 1)
         return divide_by(noise, self.size(noise))
+
+    def confine(self, x: tf.Tensor, clean: tf.Tensor) -> tf.Tensor:
+        """Applies the limits that are on the values themselves, and not on their change. It follows `project`."""
+        return x
+
+    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+        """Moves a projected point to the nearest one that may be scored, where only some values are allowed."""
+        return x
 
     def round(self, change: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
         """An allowed change of whole numbers near `change`, for inputs that are stored as integers."""
@@ -76,6 +89,14 @@ class Threat(abc.ABC):
 
     def check_epsilon(self, epsilon: tf.Tensor, width: float) -> None:  # noqa: B027 (most threats check nothing)
         """Refuses budgets that cannot be meant for a value range of this width."""
+
+    def check_shape(self, shape: tf.TensorShape) -> None:  # noqa: B027
+        """Refuses a batch of this shape if the threat does not fit it."""
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        """The rule for each column, if this is a threat on a table."""
+        return ()
 
     @property
     def name(self) -> str:

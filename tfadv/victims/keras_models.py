@@ -59,6 +59,12 @@ def padding_rule(model: Any, name: str | None) -> Callable[[tf.Tensor], tf.Tenso
     return None
 
 
+def vocabulary(model: Any, name: str) -> set[Any] | None:
+    """The values that a lookup layer knows, if the input `name` goes straight into one."""
+    lookups = [layer for layer in _first_layers(model, name) if type(layer).__name__.endswith("Lookup")]
+    return {value for layer in lookups for value in layer.get_vocabulary()} if lookups else None
+
+
 def _first_layers(model: Any, name: str | None) -> list[Any]:
     layers = [layer for layer in getattr(model, "layers", ()) if type(layer).__name__ != "InputLayer"]
     if type(model).__name__ == "Sequential":

@@ -32,7 +32,21 @@ def read(outputs: Any, output: str | int | None, names: Sequence[str] = ()) -> O
 
 def are_labels(answers: Any) -> bool:
     """Whether a model returned one class index for each example, and no scores."""
-    return getattr(answers, "ndim", 0) == 1 and np.asarray(_host(answers)).dtype.kind in "biu"
+    if isinstance(answers, list) and answers and all(isinstance(one, int | np.integer) for one in answers):
+        return True
+    if tf.is_tensor(answers):
+        is_whole, shape = answers.dtype.is_integer or answers.dtype.is_bool, tuple(answers.shape or ())
+    elif hasattr(answers, "ndim"):
+        is_whole, shape = np.asarray(_host(answers)).dtype.kind in "biu", tuple(answers.shape)
+    else:
+        return False
+    return is_whole and len(shape) > 0 and shape[1:] in ((), (1,))
+
+
+def scores_for_labels(answers: Any, width: int) -> tf.Tensor:
+    """Logits that pick these classes. An answer beyond `width`, or one such as -1, becomes the last class."""
+    labels = tf.cast(tf.reshape(_float(answers), [-1]), tf.int32)
+    return tf.one_hot(tf.where((labels >= 0) & (labels < width), labels, width - 1), width, 1.0, -1.0)
 
 
 def lasting_shapes(outputs: Outputs) -> Any:

@@ -1,8 +1,9 @@
 """A user's model or function, held where Keras does not track it."""
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -39,6 +40,9 @@ class Victim:
     Attributes:
         reveals: what an attacker gets from the model, as `prepare` has found: its gradients, only its scores because
             it cannot be traced, or only the labels that it picks.
+        shipped: if set, this victim only lends its gradients, and that one's answers are the ones that count.
+        label_width: if set, a model that returns class indices gives scores for so many classes in their place.
+        python_calls: the number of examples that the model has been given from Python.
     """
 
     def __init__(
@@ -60,7 +64,11 @@ class Victim:
         self._to_argument: Callable[[Any], Any] | None = None  # It is set for a model that must be called in Python.
         self._tracers: weakref.WeakKeyDictionary[Any, Tracer] = weakref.WeakKeyDictionary()
         self._revision: Revision | None = None
-        self._is_snapshot = False
+        self._is_snapshot = self._returns_labels = False
+        self.shipped: Victim | None = None
+        self.label_width: int | None = None
+        self.python_calls = 0
+        self._failure: list[Exception] = []  # Copies of this victim share the list.
         if input is not None:
             self._model.attacked(input)
 
@@ -79,13 +87,45 @@ class Victim:
     def behind(self, defense: Callable[[tf.Tensor], tf.Tensor]) -> Self:
         """The same victim, with `defense` applied to every input first."""
         defended = copy.copy(self)
-        defended._defense = defense
+        defended._defense, defended.shipped = defense, self.shipped and self.shipped.behind(defense)
         return defended
+
+    def without_shipped(self) -> Self:
+        """The surrogate alone."""
+        alone = copy.copy(self)
+        alone.shipped = None
+        return alone
+
+    @property
+    def judged(self) -> "Victim":
+        """The victim whose answers count."""
+        return self.shipped or self
+
+    @contextlib.contextmanager
+    def raising_own_errors(self) -> Iterator[None]:
+        """Raises what a model in Python has raised, which TensorFlow wraps in an error of its own."""
+        try:
+            yield
+        except tf.errors.OpError:
+            if not self.judged._failure:
+                raise
+            raise self.judged._failure[0] from None
 
     @property
     def name(self) -> str:
+        if self.shipped:
+            return self.shipped.name
         name = getattr(self.model, "__name__", None) or getattr(self.model, "name", None)
         return name if isinstance(name, str) else type(self.model).__name__.strip("_")
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the answers that count come over a network."""
+        return getattr(self.judged.model, "is_remote", False)
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        return getattr(self.model, "output_names", None) or ()
 
     @property
     def input_names(self) -> list[str]:
@@ -141,11 +181,18 @@ class Victim:
 
         return run
 
+    def read_labels_as_scores(self, width: int) -> None:
+        """Sets `label_width`, also for a model that has been traced already."""
+        self.label_width = width
+        self._tracers.clear()
+
     def prepare(self, x: Any, others: Others | None = None) -> None:
         """Finds out from a small batch how the model can run in a graph. If it cannot be traced, Python is called."""
         x, others = tf.cast(x, tf.float32), _tensors(others or {})
         self.reveals, self._output_shapes, self._to_argument = "gradients", None, None
         self._model.attacked(self.input)
+        if self.shipped:
+            self.shipped.prepare(x, others)
         if self._is_stock:
             return
         for size in [self._batch_size] if self._batch_size else [None, 1]:  # Some code needs to know the batch size.
@@ -159,13 +206,16 @@ class Victim:
                 self._batch_size = size
                 if any(tensor.shape.rank is None for tensor in trace.outputs):
                     self._output_shapes = outputs.lasting_shapes(self._run(x, others))
+                self.reveals = "labels" if self._returns_labels else "gradients"
                 return
-        self.reveals = "scores"
         self._output_shapes = outputs.lasting_shapes(self._first_python_call(x, others))
+        self.reveals = "labels" if self._returns_labels else "scores"
 
     def classes(self, x: tf.Tensor) -> int | None:
         """The number of classes or joints that the model scores on such an input; `None` if it does not tell."""
         self.prepare(x)
+        if self.reveals == "labels":
+            return None
         found = concrete(tf.function(self, autograph=False), x).structured_outputs
         if isinstance(found, dict):
             return None if "classes" in found else found["scores"].shape[-1]
@@ -238,9 +288,10 @@ class Victim:
 
     def _predict(self, x: Any, others: Others) -> Outputs:
         answers = self._model(x, self.input, others)
-        if self._to_argument and outputs.are_labels(answers):
-            self.reveals = "labels"
-        return outputs.read(answers, self.output, getattr(self.model, "output_names", None) or ())
+        self._returns_labels = outputs.are_labels(answers)
+        if self._returns_labels and self.label_width:
+            return outputs.scores_for_labels(answers, self.label_width)
+        return outputs.read(answers, self.output, self.output_names)
 
     def _trace(self, x: tf.TensorSpec, others: Mapping[str, tf.TensorSpec]) -> Any:
         """A concrete function of the model. Only a snapshot reuses it outside the graph being built."""
@@ -251,6 +302,7 @@ class Victim:
 
     def _python_call(self, x: Any, others: Others) -> Outputs:
         assert self._to_argument
+        self.python_calls += len(x)
         if self._preprocess is not None:
             x = self._preprocess(self._to_argument(x))
         return self._predict(*tf.nest.map_structure(self._to_argument, (x, others)))
@@ -267,7 +319,11 @@ class Victim:
 
     def _call_from_graph(self, x: tf.Tensor, others: Others) -> Outputs:
         def call(x: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
-            results = self._python_call(x, dict(zip(others, rest, strict=True)))
+            try:
+                results = self._python_call(x, dict(zip(others, rest, strict=True)))
+            except Exception as error:
+                self._failure[:] = [error]
+                raise
             return [part.numpy() for part in tf.nest.flatten(results)]
 
         dtypes = [tf.float32] * len(tf.nest.flatten(self._output_shapes))

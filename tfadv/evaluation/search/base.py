@@ -35,7 +35,8 @@ class WindowSearch(abc.ABC):
         self.calls_for_a_break = self.late_gain = 0.0
         self._was_tried, self._has_gradient = np.zeros((2, len(findings.window)), bool)
         self._attack_calls = 0
-        self._size_of_ones = functools.cache(lambda shape: float(findings.plan.threat.size(tf.ones((1, *shape)))[0]))
+        # This is how far each value moves in a change of size 1 that moves them all.
+        self._reach = functools.cache(lambda shape: np.abs(findings.plan.threat.steepest(tf.ones((1, *shape)))[0]))
         self._history: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
 
     def open(self, rows: np.ndarray, steps: int | None = None) -> Trial:
@@ -108,7 +109,7 @@ class WindowSearch(abc.ABC):
             return start
         direction = shift + (1 - abs(shift)) * self.random.uniform(-1, 1, start.shape).astype("f")
         direction *= 1 if example.region is None else example.region
-        drawn = example.x + self.budgets[row] * direction / self._size_of_ones(start.shape)
+        drawn = example.x + self.budgets[row] * direction * self._reach(start.shape)
         return np.where(self.random.random(start.shape) < redrawn, drawn, start)
 
     def _look_at(self, inputs: dict[int, np.ndarray]) -> Scores:

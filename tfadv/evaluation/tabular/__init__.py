@@ -1,0 +1,1 @@
+"""Tables in an evaluation: reading them with their threat, and showing their rows."""
