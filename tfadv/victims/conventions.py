@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.victims import keras_cv_hub
+from tfadv.victims.array_models import ArrayModel
 from tfadv.victims.graph.inlining import to_integers
 from tfadv.victims.graph.keras_internals import input_structure, is_layer
 from tfadv.victims.graph.saved_models import drop_dead_variables
@@ -47,6 +48,8 @@ def convention(model: Any) -> Convention:
         raise TypeError(f"The model must be a Keras model, a SavedModel or a function, not {type(model).__name__}.")
     if isinstance(model, tf.types.experimental.ConcreteFunction):
         return _concrete(model)
+    if isinstance(model, ArrayModel):
+        return Convention(lambda values: model(_one_argument(values)), model.input_specs)
     if is_layer(model):
         return _layer(model)
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
