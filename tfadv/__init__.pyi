@@ -29,6 +29,7 @@ from .report.results import compare as compare
 from .training.adversarial import AdversarialTraining as AdversarialTraining
 from .training.generator import Generator as Generator
 from .victims import defenses as defenses
+from .victims.endpoint import Endpoint as Endpoint
 from .victims.ensemble import Ensemble as Ensemble
 from .zoo.loading import load_model as load_model
 
