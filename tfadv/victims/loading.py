@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 import traceback
 import types
@@ -15,8 +16,10 @@ import keras
 import tensorflow as tf
 
 from tfadv.victims import conventions
+from tfadv.victims.endpoint import URL_FORM, Endpoint
 from tfadv.victims.graph.saved_models import operations_reaching_outside
 from tfadv.victims.old_layers import OLD_LAYERS
+from tfadv.victims.tflite import TFLiteModel
 
 _TRUST = "If you trust the file, pass trust=True, or --trust to the command."
 
@@ -24,11 +27,15 @@ _TRUST = "If you trust the file, pass trust=True, or --trust to the command."
 def load_source(source: str | os.PathLike[str], custom_objects: dict[str, Any] | None, trust: bool) -> Any:
     """The arguments are those of `tfadv.load_model`."""
     text = os.path.expanduser(source)
+    if re.match(r"\s*(https?|grpcs?):/", text, re.IGNORECASE):
+        return Endpoint(text)
     path, (before, _, name) = Path(text), text.rpartition(":")
     if _is_saved_model(path):
         return _saved_model(path, None, trust)
     if path.suffix == ".py":
         raise ValueError(f"Name the model or function in the file: '{text}:NAME'.")
+    if _is_tflite(path):
+        return TFLiteModel(path)
     if path.is_file() or (path / "config.json").is_file():
         return _keras_file(path, custom_objects or {}, trust)
     if path.is_dir():
@@ -36,14 +43,18 @@ def load_source(source: str | os.PathLike[str], custom_objects: dict[str, Any] |
         raise ValueError(f"{path} is not a SavedModel: it has no saved_model.pb.{inner}")
     if before.endswith(".py"):
         return _python(Path(before), name, trust)
+    if _is_tflite(Path(before)):
+        return TFLiteModel(before, name)
     if before and _is_saved_model(Path(before)):
         return _saved_model(Path(before), name, trust)
     name = text.removeprefix("tf.").removeprefix("keras.applications.")
     if name[:1].isupper() and hasattr(keras.applications, name):
         return _application(name)
+    if "://" in text or re.search(r":\d+/|/v1/models/", text):  # It is not quoted, since it may hold a password.
+        raise FileNotFoundError(f"The model is neither a local file nor an http or https URL. {URL_FORM}")
     raise FileNotFoundError(
-        f"There is no model at {text!r}. Give a .keras or .h5 file, a SavedModel's folder, a name in "
-        "keras.applications such as 'ResNet50', 'zoo:NAME' or 'file.py:NAME'."
+        f"There is no model at {text!r}. Give a .keras, .h5 or .tflite file, a SavedModel's folder, a name in "
+        "keras.applications such as 'ResNet50', 'zoo:NAME', 'file.py:NAME' or a TF Serving URL."
     )
 
 
@@ -82,6 +93,10 @@ def _keras_file(path: Path, custom_objects: dict[str, Any], trust: bool) -> kera
         raise ValueError(f"Keras cannot load {path} as a whole model: {error}") from error
     finally:
         registered.update(hidden)
+
+
+def _is_tflite(path: Path) -> bool:
+    return path.suffix.lower() == ".tflite" and path.is_file()
 
 
 def _is_saved_model(path: Path) -> bool:

@@ -14,7 +14,8 @@ def load_model(
 
     Args:
         source: a `.keras` or `.h5` file; a SavedModel's folder, or `"folder:signature"`; `"ResNet50"` or
-            `"keras.applications.ResNet50"`, which then takes RGB in 0..255; `"zoo:resnet50"`; or `"file.py:name"`.
+            `"keras.applications.ResNet50"`, which then takes RGB in 0..255; `"zoo:resnet50"`; `"file.py:name"`;
+            a `.tflite` file; or a TF Serving URL that ends in `:predict`, for which `Endpoint` has more options.
         custom_objects: the classes and functions that a Keras file names, as for `keras.saving.load_model`.
         trust: allow the file's own code to run: a Python file, or the lambdas in a Keras file.
     """
