@@ -1,11 +1,11 @@
 """Measure how much of a model's metric survives attack, and write a report."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
+from typing import Any
 
-from tfadv.cli import options
+from tfadv.cli import options, threat
 from tfadv.cli.startup import all_devices, load_tensorflow
 from tfadv.io.terminal import printable
 
@@ -15,10 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", type=Path, metavar="DATA", help="class folders, a CSV, masks, COCO JSON, LibriSpeech, .npz"
     )
-    parser.add_argument(
-        "--epsilon", required=True, type=_number, help="the budget in the units of --value-range, or 8/255"
-    )
-    parser.add_argument("--norm", default="inf", choices=["inf", "2"], help="(default: inf)")
+    threat.add_arguments(parser)
     parser.add_argument(
         "--effort",
         default="standard",
@@ -27,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the report; a killed run resumes")
     parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
+    parser.add_argument("--label-column", metavar="NAME", help="the column of a table that holds the labels")
+    parser.add_argument("--surrogate", metavar="MODEL", help="the float model, whose gradients a shipped one borrows")
+    parser.add_argument("--max-queries", type=int, metavar="N", help="the most queries on any one example")
+    parser.add_argument(
+        "--header", action="append", default=[], metavar="NAME:VALUE", help="for a URL, such as a token"
+    )
     parser.add_argument("--classes", metavar="FILE", help="the model's class names, one on each line; or ids, or order")
     parser.add_argument(
         "--attack", action="append", help="a name or a .keras file, in place of the default set; or default"
@@ -36,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--victim", action="append", default=[], metavar="MODEL", help="another model to transfer to")
     parser.add_argument("--metric", action="append", help="another of the task's metrics to report, such as top5")
-    parser.add_argument("--curve", nargs="+", type=_number, metavar="E", help="smaller budgets to attack in full")
+    parser.add_argument("--curve", nargs="+", type=threat.number, metavar="E", help="smaller budgets to attack in full")
     parser.add_argument("--limit", type=int, metavar="N", help="use a random sample of this many examples")
     parser.add_argument("--save-examples", action="store_true", help="save the adversarial examples in DIR/examples")
     parser.add_argument("--batch-size", type=int, metavar="N", help="(default: by the examples' size)")
@@ -46,48 +49,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     gate.add_argument(
         "--fail-under", type=_level, metavar="X", help="exit with 1 unless this much is shown to be left, such as 40%%"
     )
-    gate.add_argument("--fail-over", type=_level, metavar="X", help="the same for an error rate, such as WER")
+    gate.add_argument("--fail-over", type=_level, metavar="X", help="the same for an error, such as WER or MAE")
 
 
 def run(args: argparse.Namespace) -> int:
-    from tfadv import data as datasets
-
-    data = datasets.read(args.data, args.task, labels=args.labels, classes=args.classes, sample_rate=args.sample_rate)
-    level = _gate(args, data.kind == "speech")
-    if args.value_range is None and data.sample_rate is None and Path(args.model.partition(":")[0]).exists():
-        raise ValueError("Give --value-range: the range in which the model takes its input, such as 0 1 or 0 255.")
-    if args.value_range == [0, 255] and 0 < args.epsilon < 0.5:
-        raise ValueError(
-            f"--epsilon is less than a level of 0..255. If you counted in 0..1, use {255 * args.epsilon:.3g}."
-        )
-    load_tensorflow(onednn=data.holds_images)
+    threat.check(args)
+    is_table = threat.is_on_columns(args) and args.data.suffix.lower() != ".npz"
+    files = None if is_table else _read_files(args)
+    load_tensorflow(onednn=bool(files and files.holds_images))
+    from tfadv.data.columns import read_columns
     from tfadv.evaluation.evaluate import evaluate
+    from tfadv.victims.conventions import convention
     from tfadv.zoo.loading import load_model
 
-    strategy = all_devices()
+    task, allowed = options.build_task(args, files and files.kind), threat.build(args, by_position=not is_table)
+    level, strategy = _gate(args, task), all_devices()
     with strategy.scope():
         victim = options.build_victim(args)
-        victims = {source: load_model(source, trust=args.trust) for source in args.victim}
+        surrogate = args.surrogate and load_model(args.surrogate, trust=args.trust)
+        victims = {options.shown_name(source): load_model(source, trust=args.trust) for source in args.victim}
         attacks = args.attack and [options.load_attack(a, args.trust) if options.is_file(a) else a for a in args.attack]
     if len({Path(source).name for source in victims}) == len(victims):  # The report should not show folders.
         victims = {Path(source).name: model for source, model in victims.items()}
     for attack in attacks or ():
         if not isinstance(attack, str):
-            attack.epsilon = args.epsilon
+            attack.epsilon = allowed["threat"].epsilon
 
-    names = ("epsilon", "value_range", "norm", "effort", "curve", "limit", "out", "save_examples", "batch_size", "seed")
-    settings = {name: getattr(args, name) for name in names}
+    inputs = list(convention(victim.model).inputs) if is_table else []
+    names = ("effort", "curve", "limit", "out", "save_examples", "batch_size", "seed", "max_queries")
     report = evaluate(
         victim,
-        data,
-        options.build_task(args, data.kind),
+        read_columns(args.data, args.label_column, classes=args.classes, inputs=inputs) if is_table else files,
+        task,
         attacks=attacks,
+        surrogate=surrogate,
         defenses=args.defense,
         victims=victims,
         metrics=args.metric,
         strategy=strategy,
         verbose=True,
-        **settings,
+        **allowed,
+        **{name: getattr(args, name) for name in names},
     )
     print(f"{report}\n\nWrote {printable(args.out / 'index.html')}, results.json and examples.csv")
     if level is None or (reason := report.why_not(level)) is None:
@@ -96,24 +98,26 @@ def run(args: argparse.Namespace) -> int:
     return 1
 
 
-def _gate(args: argparse.Namespace, is_error_rate: bool) -> float | None:
+def _read_files(args: argparse.Namespace) -> Any:
+    """The data set, which is checked before TensorFlow is loaded."""
+    from tfadv import data as datasets
+
+    data = datasets.read(args.data, args.task, labels=args.labels, classes=args.classes, sample_rate=args.sample_rate)
+    knows_no_range = "://" in args.model or Path(args.model.partition(":")[0]).exists()
+    if args.value_range is None and data.sample_rate is None and knows_no_range and not threat.is_on_columns(args):
+        raise ValueError("Give --value-range: the range in which the model takes its input, such as 0 1 or 0 255.")
+    return data
+
+
+def _gate(args: argparse.Namespace, task: Any) -> float | None:
+    is_error_rate = not task.higher_is_better
     level, wrong = (args.fail_over, args.fail_under) if is_error_rate else (args.fail_under, args.fail_over)
     if wrong is not None:
         raise ValueError(f"This task's gate is --fail-{'over' if is_error_rate else 'under'}.")
-    if level is not None and level > (5 if is_error_rate else 1):
+    if level is not None and task.unit == "%" and level > (5 if is_error_rate else 1):
         raise ValueError(f"The gate is a fraction: for {level:g} percent, give {level / 100:g} or {level:g}%.")
     return level
 
 
-def _number(text: str) -> float:
-    above, _, below = text.partition("/")
-    try:
-        if 0 <= (value := float(above) / float(below or 1)) < math.inf:
-            return value
-    except (ValueError, ZeroDivisionError):
-        pass
-    raise argparse.ArgumentTypeError(f"{text} is not a number of at least 0, such as 0.03 or 8/255.")
-
-
 def _level(text: str) -> float:
-    return _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return threat.number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)

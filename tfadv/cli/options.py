@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-_TASKS = ("classification", "segmentation", "pose", "detection", "speech")
-_MODEL_HELP = "a .keras or .h5 file, a SavedModel, a keras.applications name, zoo:NAME, or FILE.py:NAME"
+_TASKS = ("classification", "segmentation", "pose", "detection", "speech", "regression", "embedding")
+_MODEL_HELP = "a .keras, .h5 or .tflite file, a SavedModel, a URL, a keras.applications name, zoo:NAME, or FILE.py:NAME"
 _ATTACK_HELP = "nrdm, houdini, pgd, apgd, square, fgsm, ... or a .keras file that holds an attack or a generator"
 
 
@@ -82,13 +82,26 @@ def build_victim(args: argparse.Namespace, *, pixels: bool = False) -> Any:
     import keras
 
     from tfadv.threats import ranges
+    from tfadv.victims.endpoint import Endpoint
     from tfadv.victims.victim import Victim
     from tfadv.zoo.loading import load_model
 
     low, high = ranges.read(args.value_range or (0, 255), needed_by="This command" if pixels else None)
     scaling = keras.layers.Rescaling((high - low) / 255, low) if pixels and (low, high) != (0, 255) else None
     output = int(args.output) if (args.output or "").isdecimal() else args.output
-    return Victim(load_model(args.model, trust=args.trust), scaling, output)
+    if not (headers := getattr(args, "header", None)):
+        return Victim(load_model(args.model, trust=args.trust), scaling, output)
+    if not all(":" in header for header in headers):
+        raise ValueError("Give --header as NAME:VALUE.")
+    pairs = (map(str.strip, header.split(":", 1)) for header in headers)
+    return Victim(Endpoint(args.model, headers={name: value for name, value in pairs}), scaling, output)
+
+
+def shown_name(source: str) -> str:
+    """A model's source without the credentials that a URL may hold."""
+    from tfadv.victims.endpoint import Endpoint
+
+    return Endpoint(source).name if "://" in source else source
 
 
 def is_file(attack: str) -> bool:

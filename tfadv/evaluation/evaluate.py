@@ -34,6 +34,7 @@ from tfadv.report import gallery
 from tfadv.report.results import Report, new_report
 from tfadv.tasks import Task
 from tfadv.threats import Threat
+from tfadv.victims.victim import Victim
 
 
 def evaluate(

@@ -56,11 +56,12 @@ class Findings:
         self.window, self.model, self.plan, self.task = window, model, plan, model.scorer.task
         self.arrays: dict[tuple[str, str, str], Any] = collections.defaultdict(list)
         self.random = np.random.default_rng([plan.seed, window.start])
-        self.queries = parent.queries if parent else np.zeros(len(window), int)
+        self.queries: np.ndarray = parent.queries if parent else np.zeros(len(window), int)
         if not (parent or window.start) and model.role == "model":
             self.queries[: len(plan.first_queries)] = plan.first_queries
         self.allowance = plan.effort.allowance(len(window))
-        self.is_random, self.depends_on_batch = bool(parent and parent.is_random), False
+        self.is_random: bool = bool(parent and parent.is_random)
+        self.depends_on_batch = False
         self.clean = self.score(window.rows)
         if parent is None:
             self.ask_again(self.clean)

@@ -94,11 +94,12 @@ def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
     window, plan, rows = first.window, first.plan, first.window.rows[:PROBED]
     noisy = plan.noise.run(window, rows, plan.epsilon, None, False, None).inputs
     blends: dict[int, np.ndarray] = {}
-    for stack in window.stacks(rows):
+    # A blend of two rows of a table is no valid row, and a query on one belongs to no single example.
+    for stack in window.stacks(rows[:0] if plan.table or plan.max_queries < np.inf else rows):
         blends.update(zip(stack.rows, (stack.x / 2 + np.roll(stack.x, 1, 0) / 2).astype(stack.x.dtype), strict=True))
     answers = []
     for findings in everyone:
-        for scores in (findings.clean, findings.score(rows, noisy), findings.score(rows, blends)):
+        for scores in (findings.clean, *(findings.score(rows, inputs) for inputs in (noisy, blends) if inputs)):
             answers += [scores.margin, scores.statistics]
 
     # Two steps on one example show an attack's own code, its source model and the task's terms.
@@ -129,6 +130,7 @@ class RunFolder:
             plan.budgets,
             plan.has_own_curve,
             plan.effort,
+            str(plan.max_queries),
             plan.noise.scorer.batch_size,
             attacks,
         ]
@@ -165,9 +167,12 @@ class RunFolder:
         for row in findings.harmed if self.saves_examples else ():
             about, x = about_example(findings, row), findings.worst.x[row]
             stem = f"{about['example']:06d}-" + re.sub(r"[^A-Za-z0-9]+", "-", Path(about["name"]).stem)[:60]
-            name = write_example(
-                place, stem.partition("-example-")[0], x, sample_rate if findings.plan.is_waveform(x) else None
-            )
+            stem, table = stem.partition("-example-")[0], findings.plan.table
+            if table and table.named:
+                with atomic_write(place / (name := f"{stem}.csv")) as file:
+                    file.write(table.as_csv(findings.window.examples[row], x).encode())
+            else:
+                name = write_example(place, stem, x, sample_rate if findings.plan.is_waveform(x) else None)
             record.saved.append({"file": name, **about})
         with atomic_write(place / "answers.npz") as file:
             np.savez(file, *answers)

@@ -56,7 +56,7 @@ def check_input_range(model: Any, value_range: Any) -> None:
 
 
 def check_surrogate(victim: Victim, task: Task, window: Window) -> np.ndarray:
-    """Refuses a surrogate that gives no gradient, or that is another model than the shipped one. Returns the rows used."""
+    """Refuses a surrogate that gives no gradient, or is another model than the shipped one. Returns the rows used."""
     assert victim.shipped
     if victim.reveals != "gradients":
         raise ValueError("The surrogate gives no gradients. Give a Keras model, or a SavedModel of one.")
@@ -78,8 +78,8 @@ def check_surrogate(victim: Victim, task: Task, window: Window) -> np.ndarray:
         agrees, seen = not abs(first - second) > tolerance, f"they score {first:.3g} and {second:.3g}"
     if not agrees:
         raise ValueError(
-            f"The surrogate disagrees with the shipped model: on {len(rows)} clean examples {seen}. Give the float model "
-            "that it was made from, with the same preprocessing and the same order of classes."
+            f"The surrogate disagrees with the shipped model: on {len(rows)} clean examples {seen}. Give the float "
+            "model that it was made from, with the same preprocessing and the same order of classes."
         )
     return rows
 

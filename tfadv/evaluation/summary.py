@@ -26,7 +26,7 @@ type Estimates = dict[str, dict[str, Any]]
 def summarise(record: Record, plan: Plan, first_window: Window, class_names: Sequence[str] | None) -> dict[str, Any]:
     """The findings of a report."""
     model, *others = models = [_ModelSummary(record, plan, index) for index in range(len(plan.models))]
-    metric = model.metrics[0]
+    metric, reveals = model.metrics[0], plan.models[0].scorer.victim.judged.reveals
     results = {
         "status": model.status(),
         "metric": metric,
@@ -48,11 +48,14 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "late_gain": model.late_gain(),
         "still_finding_breaks": model.was_still_finding_breaks(),
         "classes": model.classes(class_names),
-        "class_count": plan.task.class_count(model.statistics("clean", "")),
+        "class_count": None if reveals == "labels" else plan.task.class_count(model.statistics("clean", "")),
+        "columns": model.columns(),
+        "exhaustive": model.was_exhaustive(),
         "grey_level": _grey_level(plan, first_window.inputs[0]),
         "defenses": [other.as_defense() for other in others if other.model.role == "defense"],
         "victims": [other.as_other_model() for other in others if other.model.role == "other"],
         "model_calls": sum(one.total("cost", "", "calls") for one in models),
+        "most_queries": int(record.joined((0, "cost", "", "most_queries")).max()),
     }
     if verdict.is_like_a_constant(results):
         results["status"] = "inconclusive"
@@ -67,6 +70,8 @@ def examples(record: Record) -> dict[str, np.ndarray]:
 
 def _grey_level(plan: Plan, x: np.ndarray) -> float | None:
     """One level of an 8-bit image in the input's units, if the inputs are images."""
+    if plan.table:
+        return None
     if plan.value_range != (0, 255) and not (x.ndim == 3 and x.shape[-1] in (1, 3) and min(x.shape[:2]) > 3):
         return None
     return ranges.width(ranges.for_scaling(plan.value_range, x)) / 255
@@ -74,7 +79,8 @@ def _grey_level(plan: Plan, x: np.ndarray) -> float | None:
 
 def _better_range(plan: Plan, window: Window) -> tuple[int, int] | None:
     """The usual value range in which the model does clearly better on this window, if there is one."""
-    if plan.value_range not in _USUAL_RANGES:
+    is_free_to_ask = plan.max_queries == np.inf and not plan.models[0].scorer.victim.is_remote
+    if plan.table or not is_free_to_ask or plan.value_range not in _USUAL_RANGES:
         return None
     (low, high), scorer, scores = plan.value_range, plan.models[0].scorer, {}
     for other in _USUAL_RANGES:
@@ -174,13 +180,35 @@ class _ModelSummary:
         failed = {check["name"] for check in self.checks() if not check["passed"]}
         if failed & {"fallback", "batch"}:
             return "inconclusive"
+        if self.was_exhaustive() and not failed:
+            return "measured"
         with_gradients = [self.attack(attack) for attack in self.attacks() if attack.access == "gradients"]
         got_gradients = any(attack["metrics"] for attack in with_gradients)
         worst = self.worst(self._plan.epsilon)[self.metrics[0]]["value"]
         is_broken = worst == 0 and self._plan.task.higher_is_better
-        if not with_gradients or (failed and not is_broken and not got_gradients):
+        if not with_gradients or self.model.scorer.victim.reveals != "gradients":
+            return "upper bound"
+        if (failed or self._plan.table) and not is_broken and not got_gradients:
             return "upper bound"
         return "masked" if failed else "measured"
+
+    def was_exhaustive(self) -> bool:
+        """Whether every unbroken row of a table was tried with every change that is allowed."""
+        flags = self._values("search", "", "exhaustive")
+        return bool(len(flags) and flags.all())
+
+    def columns(self) -> list[dict[str, Any]]:
+        """For each column that may change, the number of harmed rows in whose worst version it has changed."""
+        if (table := self._plan.table) is None:
+            return []
+        used, harmed = (
+            self._values("columns", "", "used").reshape(-1, len(table.rules)),
+            self.total("columns", "", "harmed"),
+        )
+        return [
+            {"name": rule.title, "allowed": rule.describe(self._plan.epsilon), "used": int(count), "harmed": harmed}
+            for rule, count in zip(table.rules, used.sum(0), strict=True)
+        ]
 
     def classes(self, names: Sequence[str] | None) -> list[dict[str, Any]]:
         clean = self._plan.task.per_class(self.statistics("clean", ""))

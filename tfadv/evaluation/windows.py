@@ -108,7 +108,7 @@ def _stacked(parts: list[Any]) -> tf.Tensor:
 
 
 def cut(examples: Iterable[Example], task: Task, fewest: int, most: int | None = None) -> Iterator[Window]:
-    """Cuts the stream into windows. All but the last hold at least `fewest` examples. `most` replaces the usual limit."""
+    """Cuts the stream into windows. All but the last hold at least `fewest` examples. `most` is their limit."""
     start, held, values = 0, [], 0
     for example in examples:
         held.append(example)

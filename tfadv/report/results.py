@@ -209,7 +209,11 @@ class Comparison(_Shown):
         change = (
             f"goes from {verdict.amount(old, self.before.worst_case)} to {verdict.amount(old, self.after.worst_case)}"
         )
-        table = Table(verdict.title(metric), ["", "before", "after", "change"], rows, "In brackets: 95% intervals.")
+        names = [part["settings"]["model"] for part in (old, new)]
+        sides = [
+            side + f": {name}" * (names[0] != names[1]) for side, name in zip(("before", "after"), names, strict=True)
+        ]
+        table = Table(verdict.title(metric), ["", *sides, "change"], rows, "In brackets: 95% intervals.")
         return f"Within {verdict.budget(old)}, the worst case {change}.", self.caveats, [table]
 
 

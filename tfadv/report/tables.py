@@ -37,6 +37,9 @@ def attacks(results: Results) -> Table:
     def cells(estimates: Results | None, otherwise: str = "") -> list[str]:
         return [interval(results, estimates[name]) if estimates else otherwise for name in metrics]
 
+    def cell_for_budget(part: Results) -> str:
+        return "columns" if results.get("columns") else budget(part)
+
     rows = [["clean", "", *cells(results["clean"]), "", "", ""]]
     for index, entry in enumerate(entries):
         name = ("then " if entry["cumulative"] and index else "") + entry["name"]
@@ -46,7 +49,7 @@ def attacks(results: Results) -> Table:
         rows.append(
             [
                 name,
-                budget(entry),
+                cell_for_budget(entry),
                 *figures,
                 f"{entry['examples']:,}",
                 f"{entry['model_calls']:,}",
@@ -54,12 +57,21 @@ def attacks(results: Results) -> Table:
             ]
         )
     totals = [f"{results['examples']:,}", f"{results['model_calls']:,}", f"{results['seconds']:.1f}"]
-    rows.append(["worst case", budget(results), *cells(results["worst_case"]), *totals])
+    rows.append(["worst case", cell_for_budget(results), *cells(results["worst_case"]), *totals])
     note = "In brackets: 95% intervals."
     note += ' A row with "then" includes the attacks above it.' * any(entry["cumulative"] for entry in entries[1:])
     return Table(
         "Attacks", ["attack", "budget", *map(title, metrics), "examples", "model calls", "seconds"], rows, note
     )
+
+
+def columns(results: Results) -> Table:
+    rows = [
+        [one["name"], one["allowed"], f"{one['used']:,} of {one['harmed']:,}"]
+        for one in sorted(results.get("columns", ()), key=lambda one: -one["used"])
+    ]
+    note = "In a broken row, a column counts only if the row is right again without that change."
+    return Table("Columns that the attack used", ["column", "allowed", "harmed rows"], rows, note)
 
 
 def curve(results: Results) -> Table:
@@ -119,7 +131,7 @@ def checks(results: Results) -> Table:
 
 
 def perceptibility(results: Results) -> Table:
-    entries = [entry for entry in results["attacks"] if entry["metrics"]]
+    entries = [entry for entry in results["attacks"] if entry["metrics"] and not results.get("columns")]
     names = [name for name in _SIZES if any(name in entry["perceptibility"] for entry in entries)]
     rows = [
         [
@@ -134,5 +146,5 @@ def perceptibility(results: Results) -> Table:
 
 def overview(results: Results) -> list[Table]:
     """The tables that have something to show, for the terminal and notebooks."""
-    tables = [attacks(results), *[curve(results)] * (len(results["curve"]) > 2), defenses(results), transfer(results)]
-    return [table for table in (*tables, checks(results)) if table.rows]
+    makers = attacks, columns, *[curve] * (len(results["curve"]) > 2), defenses, transfer, checks
+    return [table for table in (make(results) for make in makers) if table.rows]

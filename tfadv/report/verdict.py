@@ -58,8 +58,10 @@ def sentences(results: Results) -> list[str]:
     spread = f"{amount(results, worst['low'])} to {amount(results, worst['high'])}"
     found = [f"That is the worst case over {results['examples']:,} examples; its 95% interval runs from {spread}."]
     found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
-    found += filter(None, [_no_better_than_a_constant(results), _TRUST[results["status"]]])
-    if results["status"] == "measured" and not results["default_attacks"]:
+    found += filter(
+        None, [_no_better_than_a_constant(results), _trust(results), _surrogate(results), _queries(results)]
+    )
+    if results["status"] == "measured" and not results["default_attacks"] and not results.get("exhaustive"):
         found.append("It holds for the attacks that were named; the default set may find more.")
     found += filter(None, [_more_effort(results)])
     if results["higher_is_better"] and _estimate(results, "clean")["value"] < 0.15 and beats_a_constant(results):
@@ -75,7 +77,8 @@ def why_gate_fails(results: Results, level: float) -> str | None:
         return f"The worst case, {amount(results, worst['value'])}, misses {amount(results, level)}: harden the model."
     if "effort" not in results:
         return "This result was stored without the checks that a gate needs: evaluate the model again."
-    reasons = _no_better_than_a_constant, _weak_attacks, _unresolved_check, _unfair_sample, _tiny_budget
+    about_attacks = _no_gradients, _weak_attacks, _cut_short, _unresolved_check
+    reasons = _no_better_than_a_constant, *about_attacks, _unfair_sample, _tiny_budget
     if reason := next(filter(None, (reason(results) for reason in reasons)), None):
         return reason
     # A copy of an example tells nothing new, so the interval is widened to that of the distinct ones.
@@ -125,9 +128,46 @@ def _no_better_than_a_constant(results: Results) -> str | None:
     return f"On clean data the model {how} than a constant answer ({figures}): {advice}."
 
 
+def _trust(results: Results) -> str:
+    if results.get("exhaustive") and results["status"] == "measured":
+        return "Every unbroken row was tried with every allowed change, so the figure is exact for these rows."
+    return _TRUST[results["status"]]
+
+
+def _surrogate(results: Results) -> str | None:
+    settings = results["settings"]
+    if not settings.get("surrogate"):
+        return None
+    return f"Gradients came from {settings['surrogate']}, and every score from {settings['model']}."
+
+
+def _queries(results: Results) -> str | None:
+    """The count of queries, where each may cost something."""
+    limit = results["settings"].get("max_queries")
+    if not limit and results["settings"].get("reveals", "gradients") == "gradients":
+        return None
+    counts = f"{results['model_calls']:,} queries, and at most {results['most_queries']:,} on any one example"
+    return f"That took {counts}" + (f", of {limit:,} allowed." if limit else ".")
+
+
+def _no_gradients(results: Results) -> str | None:
+    if results["status"] != "upper bound" or results["settings"].get("reveals", "gradients") == "gradients":
+        return None
+    return "The model gives no gradients, so the figure is only an upper bound: give its float model as the surrogate."
+
+
+def _cut_short(results: Results) -> str | None:
+    limit = results["settings"].get("max_queries")
+    if not limit or results["most_queries"] < 0.8 * limit or results["exhaustive"]:
+        return None
+    return f"The limit of {limit:,} queries may have cut the search short: raise max_queries, or leave it out."
+
+
 def _more_effort(results: Results) -> str | None:
+    if results.get("exhaustive") or results["status"] in ("inconclusive", "upper bound"):
+        return None
     gain, worst = results.get("late_gain"), _estimate(results, "worst_case")["value"]
-    if not results.get("effort") or gain is None or not results["epsilon"] or results["status"] == "inconclusive":
+    if not results.get("effort") or gain is None or not results["epsilon"]:
         return None
     if results["effort"] == "quick":
         return "The effort was quick, so a standard one may find more."

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, override
@@ -224,7 +225,9 @@ def _rule(key: Any, allowed: Any) -> Rule:
         return Rule(keys, "reach", _plain(allowed))
     if len(keys) == 1 and isinstance(allowed, list | set | range | np.ndarray) and len(allowed):
         values = [_plain(value) for value in (sorted(allowed) if isinstance(allowed, set) else allowed)]
-        if all(isinstance(value, str) or (isinstance(value, numbers.Real) and np.isfinite(value)) for value in values):
+        if all(
+            isinstance(value, str) or (isinstance(value, numbers.Real) and math.isfinite(value)) for value in values
+        ):
             return Rule(keys, "values", values=tuple(dict.fromkeys(values)))
     # A pair could be meant as the two ends of a range, so it is not taken for a list.
     raise ValueError(f"For {key!r}, Columns needs {_FORMS}. Got {allowed!r}.")

@@ -26,8 +26,8 @@ class _Options(NamedTuple):
 
 
 def search_columns(findings: Findings, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int) -> Trial:
-    """Searches from the worst versions so far. It tries up to `steps` combinations of the columns that have few values."""
-    before, inputs = findings.calls, {}
+    """Searches from the worst versions so far. It tries up to `steps` combinations of columns with few values."""
+    before, inputs = findings.calls, dict[int, np.ndarray]()
     for stack in findings.window.stacks(rows):
         climb = _Climb(findings, stack, epsilon, most_options=steps)
         climb.combine_best_options()
@@ -129,7 +129,7 @@ class _Climb:
         return self._findings.queries_left[self._stack.rows[at]] - self._findings.draws
 
     def _offer(self, at: np.ndarray, versions: np.ndarray) -> Any:
-        """Asks about versions `(examples, versions, columns)`, and keeps each example's best. It returns the verdicts."""
+        """Asks about versions `(examples, versions, columns)`, keeps each example's best, and returns the verdicts."""
         can_pay = self._left(at) >= versions.shape[1]
         self._was_cut_short |= not can_pay.all()
         at, versions = at[can_pay], versions[can_pay]

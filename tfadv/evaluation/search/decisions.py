@@ -25,7 +25,7 @@ def search_decisions(findings: Findings, attack: PlannedAttack, rows: np.ndarray
     """Spends up to `steps` queries on each row. It goes on to the curve's first point, so it runs only at epsilon."""
     if epsilon < findings.plan.epsilon:
         return Trial(findings.clean.take(rows), [], 0)
-    before, inputs = findings.calls, {}
+    before, inputs = findings.calls, dict[int, np.ndarray]()
     for stack in findings.window.stacks(rows):
         boundary = _Boundary(findings, stack, steps)
         _start(boundary)
@@ -184,7 +184,6 @@ def _follow_normals(boundary: _Boundary) -> None:
             turned = _times(np.cos(angle), direction) + _times(np.sin(angle), sideways)
             is_broken = boundary.breaks(at, _times(radius * np.cos(angle), turned))
             low, high = np.where(is_broken, angle, low), np.where(is_broken, high, angle)
-        # Half of that angle points along the normal of a flat boundary, and so allows a shorter radius still.
         boundary.direction[at] = _times(np.cos(low), direction) + _times(np.sin(low), sideways)
         boundary.radius[at] = radius * np.cos(low)
 

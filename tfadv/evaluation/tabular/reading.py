@@ -59,6 +59,7 @@ def fit_table(data: Any, threat: Any, value_range: Any, victim: Victim, class_na
         data = read_columns(data, classes=class_names, inputs=list(specs))
     elif isinstance(data, tf.data.Dataset) and isinstance(data.element_spec[0], Mapping) and victim.input is None:
         data = _gathered(data)
+    x: Any
     x, y = data if isinstance(data, tuple | list) and len(data) == 2 else (None, None)
     is_frame = hasattr(x, "columns")
     if not (is_frame or (isinstance(x, Mapping) and victim.input is None)):
@@ -176,7 +177,7 @@ def _column_name(key: Any, columns: Mapping[str, np.ndarray], all_names: Sequenc
 
 
 def _with_groups(rules: Sequence[Rule], columns: Mapping[Any, np.ndarray]) -> list[Rule]:
-    """Checks the one-hot groups, and makes one of neighbours that may each be 0 or 1 and have a single 1 in every row."""
+    """Checks the one-hot groups. Neighbours that may each be 0 or 1, with a single 1 in every row, become one too."""
 
     def total(keys: Iterable[Any]) -> np.ndarray:
         parts = [columns[key].ravel() for key in keys]
@@ -188,7 +189,7 @@ def _with_groups(rules: Sequence[Rule], columns: Mapping[Any, np.ndarray]) -> li
                 f"The group {rule.title} is not one-hot in row {np.argmin(is_right)}: it needs a single 1."
             )
     binary = {rule.keys[0] for rule in rules if rule.kind == "values" and set(rule.values) == {0, 1}}
-    groups, run = [], []
+    groups, run = list[Rule](), list[Any]()
     for key in columns:
         run = [*run, key] if key in binary else []
         while run and total(run).max() > 1:
