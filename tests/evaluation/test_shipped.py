@@ -109,7 +109,7 @@ def test_a_run_on_an_endpoint_resumes_after_a_lost_connection(saved, tmp_path):
             return tfadv.evaluate(endpoint, (X, Y), **BUDGET, max_queries=100, out=tmp_path / out)
 
         whole = run("whole")
-        requests, rows = server.requests, server.rows
+        requests, rows = len(server.requests), server.rows
         assert whole.results["model_calls"] == rows
         server.stop_after = requests + requests * 3 // 4
         with pytest.raises(ConnectionError) as error:

@@ -163,9 +163,9 @@ def test_a_function_in_numpy_is_exact_too_but_only_an_upper_bound():
 def test_a_layer_keeps_to_the_columns_also_once_it_is_stored(kind, tmp_path):
     model, x, threat, scores = linear_case(classes=2)
     y = model(x).numpy().argmax(1)
-    layer = kind(model, threat=threat, steps=10)
-    layer = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer))
-    after = layer(x, y).numpy()
+    inputs = keras.Input((8,)), keras.Input((), dtype="int64")
+    keras.Model(inputs, kind(model, threat=threat, steps=10)(*inputs)).save(tmp_path / "attack.keras")
+    after = keras.saving.load_model(tmp_path / "attack.keras")((x, y)).numpy()
     assert np.all(np.abs(after - x)[:, :4] <= [0.5001, 0.2501, 1, 0])
     assert np.all(after[:, 2] % 1 == 0)
     assert set(after[:, 4]) <= {0, 0.5, 2}

@@ -109,7 +109,7 @@ class Square(_SelfTuned):
     @override
     def _revision(self, batch: Batch) -> object:
         # Square can attack any Python callable, so its first call finds out whether the model can be traced.
-        if tf.executing_eagerly() and not self._graph.trace_count:
+        if tf.executing_eagerly() and not self._graph.trace_count and not self.victim.runs_in_python:
             self.victim.prepare(*take((batch.x, batch.others), tf.range(1)))
         return super()._revision(batch)
 

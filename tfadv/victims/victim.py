@@ -211,6 +211,11 @@ class Victim:
         self._output_shapes = outputs.lasting_shapes(self._first_python_call(x, others))
         self.reveals = "labels" if self._returns_labels else "scores"
 
+    @property
+    def runs_in_python(self) -> bool:
+        """Whether `prepare` has found that the model cannot be traced."""
+        return self._to_argument is not None
+
     def classes(self, x: tf.Tensor) -> int | None:
         """The number of classes or joints that the model scores on such an input; `None` if it does not tell."""
         self.prepare(x)
@@ -288,9 +293,11 @@ class Victim:
 
     def _predict(self, x: Any, others: Others) -> Outputs:
         answers = self._model(x, self.input, others)
-        self._returns_labels = outputs.are_labels(answers)
+        named = answers.get(self.output or next(iter(answers), "")) if isinstance(answers, Mapping) else None
+        chosen = answers if named is None or (self.output is None and len(answers) > 1) else named
+        self._returns_labels = outputs.are_labels(chosen)
         if self._returns_labels and self.label_width:
-            return outputs.scores_for_labels(answers, self.label_width)
+            return outputs.scores_for_labels(chosen, self.label_width)
         return outputs.read(answers, self.output, self.output_names)
 
     def _trace(self, x: tf.TensorSpec, others: Mapping[str, tf.TensorSpec]) -> Any:
