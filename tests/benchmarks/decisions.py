@@ -40,7 +40,7 @@ def hop_skip_jump(labels, x, y, norm, epsilon, iterations):
 
     classifier = BlackBoxClassifier(lambda x: np.eye(10)[labels(x)], x.shape[1:], 10, (0, 1))
     order, is_right = float(norm), labels(x) == y
-    np.random.seed(0)  # noqa: NPY002 (ART draws from this generator)
+    np.random.seed(0)
     attack = HopSkipJump(classifier, 1024, norm=np.inf if norm == "inf" else 2, max_iter=iterations, verbose=False)
     found = attack.generate(x[is_right])
     sizes = np.linalg.norm((found - x[is_right]).reshape(len(found), -1), order, 1)
@@ -59,13 +59,11 @@ def main():
         started = time.perf_counter()
         left, attacked = hop_skip_jump(labels, x, y, norm, epsilon, args.iterations)
         seconds, queries = time.perf_counter() - started, labels.queries // attacked
-        report = tfadv.evaluate(labels, (x, y), epsilon=epsilon, norm=norm, value_range=(0, 1), max_queries=queries // 4)
-        print(
-            f"{name}, L{norm} {epsilon:.3g}, clean {report.clean:.0%}: ART leaves {left:.0%} with {queries} queries in "
-            f"{seconds:.1f} s; tfadv {report.worst_case:.0%} with at most {report.results['most_queries']} in "
-            f"{report.results['seconds']:.1f} s",
-            flush=True,
-        )
+        print(f"{name}, L{norm} {epsilon:.3g}: ART leaves {left:.0%} with {queries} queries in {seconds:.1f} s")
+        for most in (queries // 4, queries // 8):
+            report = tfadv.evaluate(labels, (x, y), epsilon=epsilon, norm=norm, value_range=(0, 1), max_queries=most)
+            seconds = report.results["seconds"]
+            print(f"    tfadv {report.worst_case:.0%} of {report.clean:.0%} with {most} in {seconds:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

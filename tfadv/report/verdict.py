@@ -57,7 +57,8 @@ def sentences(results: Results) -> list[str]:
     worst = _estimate(results, "worst_case")
     spread = f"{amount(results, worst['low'])} to {amount(results, worst['high'])}"
     found = [f"That is the worst case over {results['examples']:,} examples; its 95% interval runs from {spread}."]
-    found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
+    if not _no_gradients(results):  # Such a model fails the checks on gradients, which tells nothing new.
+        found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
     found += filter(
         None, [_no_better_than_a_constant(results), _trust(results), _surrogate(results), _queries(results)]
     )

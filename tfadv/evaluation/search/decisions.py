@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from tfadv.evaluation.findings import Findings, Trial
 from tfadv.evaluation.plan import PlannedAttack
@@ -18,7 +19,8 @@ from tfadv.threats import ranges
 
 NORMS = {"inf": np.inf, "2": 2}  # These are the names of the threats that it can search.
 _NEIGHBOURS = 6  # The first directions lead to so many examples that get another answer.
-_PROBES, _PROBE_SIZE = 24, 0.05  # A normal is estimated from so many changes, each of this share of the radius.
+_PROBES, _PROBE_SIZE = 32, 0.15  # A normal is estimated from so many changes, each of this share of the radius.
+_PROBED_VALUES = 2**21  # The probes that are asked about at once hold about this many values.
 
 
 def search_decisions(findings: Findings, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int) -> Trial:
@@ -69,11 +71,12 @@ class _Boundary:
         change = change if self.stack.region is None else change * self.stack.region[at]
         return np.sign(change) if self.order == np.inf else _times(1 / np.maximum(self.size(change), 1e-30), change)
 
-    def breaks(self, at: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """Asks the model about these changes. An example without queries left counts as unbroken."""
-        result, asked = np.zeros(len(at), bool), self.queries_left[at] > 0
-        if asked.any():
-            result[asked] = ~self.findings.ask(self.stack, at[asked], self.stored(at[asked], change[asked])).survives
+    def breaks(self, at: np.ndarray, change: np.ndarray, copies: int = 1) -> np.ndarray:
+        """Asks the model about `copies` changes in a row for each example. One past its queries counts as unbroken."""
+        asked = (np.arange(copies) < self.queries_left[at, None]).ravel()
+        result, at = np.zeros(len(asked), bool), at.repeat(copies)[asked]
+        if len(at):
+            result[asked] = ~self.findings.ask(self.stack, at, self.stored(at, change[asked])).survives
         return result
 
     def stored(self, at: np.ndarray, change: np.ndarray) -> np.ndarray:
@@ -169,13 +172,13 @@ def _follow_normals(boundary: _Boundary) -> None:
     """Turns each direction towards the boundary's normal. The estimate of that remembers the earlier ones."""
     normal = np.zeros_like(boundary.clean)
     while len(at := np.intersect1d(boundary.open, np.flatnonzero(np.isfinite(boundary.radius)))):
-        # Probes tell something only very near the boundary.
+        # What the value range clips away costs nothing, and probes tell something only very near the boundary.
+        change = boundary.stored(at, _times(boundary.radius[at], boundary.direction[at])) - boundary.clean[at]
+        boundary.radius[at] = np.minimum(boundary.size(change), boundary.radius[at])
+        boundary.direction[at] = boundary.unit(at, change)
         boundary.shorten(at, 3, first_share=_PROBE_SIZE / np.sqrt(normal[0].size) / 2)
         radius, direction = boundary.radius[at], boundary.direction[at]
-        change = _times(radius, direction)
-        probes = [_sideways(boundary, at, _noise(boundary, at), direction) for _ in range(_PROBES)]
-        votes = np.array([boundary.breaks(at, change + _times(_PROBE_SIZE * radius, probe)) for probe in probes])
-        normal[at] = 0.5 * normal[at] + sum(map(_times, votes - votes.mean(0), probes))
+        normal[at] = 0.5 * normal[at] + _probe(boundary, at)
 
         # Every point on this semicircle is nearer than the last, so the largest angle that still breaks is the best.
         sideways, low, high = _sideways(boundary, at, normal[at], direction), np.zeros(len(at)), np.full(len(at), 0.8)
@@ -188,6 +191,26 @@ def _follow_normals(boundary: _Boundary) -> None:
         boundary.radius[at] = radius * np.cos(low)
 
 
+def _probe(boundary: _Boundary, at: np.ndarray) -> np.ndarray:
+    """Estimates the boundary's normal, from which random steps along the boundary cross it."""
+    direction = boundary.direction[at]
+    # Steps are larger where the change is large already, since the model has proved sensitive there.
+    weights = np.abs(direction)
+    if direction.ndim == 4:
+        weights = ndimage.uniform_filter(weights, 3 * _tile(direction.shape[1:]), axes=(1, 2))
+    weights = 1 + _times(1 / np.maximum(weights.reshape(len(at), -1).mean(1), 1e-30), weights)
+    copies = int(np.clip(_PROBED_VALUES // direction.size, 1, _PROBES))
+    each, rounds = np.arange(len(at)).repeat(copies), _PROBES // copies
+    crossing, total, share = 0.0, 0.0, 0.0
+    for _ in range(rounds):
+        steps = _sideways(boundary, at[each], weights[each] * _noise(boundary, each), direction[each])
+        votes = boundary.breaks(at, _times(boundary.radius[at[each]], direction[each] + _PROBE_SIZE * steps), copies)
+        votes, steps = votes.reshape(-1, copies).astype("f"), steps.reshape(len(at), copies, *steps.shape[1:])
+        crossing, total = crossing + np.einsum("nc,nc...->n...", votes, steps), total + steps.sum(1)
+        share += votes.mean(1) / rounds
+    return crossing - _times(np.asarray(share), np.asarray(total))
+
+
 def _sideways(boundary: _Boundary, at: np.ndarray, change: np.ndarray, direction: np.ndarray) -> np.ndarray:
     """The part of `change` at right angles to `direction`, with a size of 1."""
     along = np.sum((change * direction).reshape(len(at), -1), 1)
@@ -195,14 +218,21 @@ def _sideways(boundary: _Boundary, at: np.ndarray, change: np.ndarray, direction
 
 
 def _noise(boundary: _Boundary, at: np.ndarray) -> np.ndarray:
-    """Random changes. In an image they are constant on small tiles, since networks answer little to finer ones."""
+    """Random changes. In an image they are smooth, since networks answer little to finer ones."""
     random, shape = boundary.findings.random, boundary.clean.shape[1:]
-    tile = max(min(shape[:2]) // 14, 1) if len(shape) == 3 else 1
-    if tile == 1:
+    if len(shape) != 3:
         return random.standard_normal((len(at), *shape), "f")
-    noise = random.standard_normal((len(at), shape[0] // tile + 2, shape[1] // tile + 2, shape[2]), "f")
+    tile = _tile(shape)
+    noise = random.standard_normal((len(at), shape[0] // tile + 4, shape[1] // tile + 4, shape[2]), "f")
+    noise = 4 * noise[:, 1:-1] + noise[:, 2:] + noise[:, :-2]
+    noise = 4 * noise[:, :, 1:-1] + noise[:, :, 2:] + noise[:, :, :-2]
     top, left = random.integers(tile, size=2)
     return noise.repeat(tile, 1).repeat(tile, 2)[:, top : top + shape[0], left : left + shape[1]]
+
+
+def _tile(shape: tuple[int, ...]) -> int:
+    """The side of the squares on which an image's noise is constant."""
+    return max(min(shape[:2]) // 28, 1)
 
 
 def _times(factors: np.ndarray, batch: np.ndarray) -> np.ndarray:
