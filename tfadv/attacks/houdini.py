@@ -7,11 +7,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfadv.attacks.batch import Batch
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.core import arguments
 from tfadv.engine.loop import Search
 from tfadv.objectives.houdini import houdini, score_scale
 from tfadv.objectives.metric import MetricObjective
+from tfadv.objectives.sides import TowardsSide
+from tfadv.objectives.softened import Softened
 from tfadv.tasks import Task
 from tfadv.tasks.base import WIDE_SIGMA
 
@@ -24,7 +27,8 @@ class Houdini(WhiteBox):
     """Attacks the task's real metric, and returns each example's best iterate by that metric.
 
     Raises `sum(Phi(gap / sigma) * loss)` over the task's units, or lowers it with a target. The effort thus goes to the
-    pixels, joints or frames that are closest to flipping and that the metric values most.
+    pixels, joints or frames that are closest to flipping and that the metric values most. An error that can grow on
+    either side of the truth gets half of the steps for each side.
 
     >>> task = tfadv.tasks.Segmentation(ignore_class=11)
     >>> adversarial = tfadv.Houdini(model, task, epsilon=1, value_range=(0, 255))(images, masks)
@@ -78,8 +82,20 @@ class Houdini(WhiteBox):
         return adaptive_score(lead, loss, first + (last - first) * progress)
 
     @override
+    def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
+        if self.task.two_sided and not targeted:
+            return TowardsSide(self.victim, self.task, self.score, number=restart)
+        return super().objective(targeted, restart)
+
+    @override
+    def _runs_in_a_restart(self, batch: Batch) -> int:
+        # A table of steps names its own side.
+        return 2 if self.task.two_sided and batch.target is None and batch.table is None else 1
+
+    @override
     def search(self, objective: MetricObjective) -> Search:
-        return dataclasses.replace(super().search(objective), nudge=True)
+        softened = Softened(objective, self.task.softness) if self.task.softness else objective
+        return dataclasses.replace(super().search(objective), objective=softened, nudge=True)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sigma": self._sigma, "relative_sigma": self._relative_sigma}

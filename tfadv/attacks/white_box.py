@@ -118,7 +118,7 @@ class WhiteBox(Attack):
 
     def objective(self, targeted: bool, restart: tf.Tensor | int) -> MetricObjective:
         """Runs the model, and gives `score` with its gradient and the task's real metric."""
-        return MetricObjective(self.victim, self.task, self.score, targeted)
+        return MetricObjective(self.victim, self.task.for_target() if targeted else self.task, self.score, targeted)
 
     def search(self, objective: MetricObjective) -> Search:
         """The objective, view, update and start that the loop gets."""
@@ -153,9 +153,15 @@ class WhiteBox(Attack):
 
         return in_chunks(without_padding, batch, 1)
 
+    def _runs_in_a_restart(self, batch: Batch) -> int:
+        """How many runs share the steps of each restart."""
+        return 1
+
     def _all_restarts(self, batch: Batch, steps: tf.Tensor) -> Outcome:
-        if self.restarts == 1:
+        runs = self._runs_in_a_restart(batch)
+        if self.restarts * runs == 1:
             return self._one_restart(batch, steps, 0)
+        steps = (steps + runs - 1) // runs
 
         def restart(rows: tf.Tensor, number: tf.Tensor) -> tuple[Outcome, tf.Tensor, tf.Tensor]:
             part = take(batch, rows)
@@ -165,7 +171,9 @@ class WhiteBox(Attack):
             return found._replace(calls=calls), *objective.judge(found.x, context)
 
         stop_early = self._mode.early_batch_size is not None
-        return restarts.best_of(restart, self.restarts, self.allowed(batch), self._goal(batch), stop_early=stop_early)
+        return restarts.best_of(
+            restart, self.restarts * runs, self.allowed(batch), self._goal(batch), stop_early=stop_early
+        )
 
     def _one_restart(self, batch: Batch, steps: tf.Tensor, number: tf.Tensor | int) -> Outcome:
         def run(batch: Batch) -> Outcome:

@@ -86,6 +86,8 @@ def read_npz(path: Path, kind: str | None, classes: Classes) -> Dataset:
     kind = kind or _kind(x, y, path)
     if (y.dtype.kind in "SU") != (kind == "speech"):
         raise ValueError(f"{path} has labels of type {y.dtype}. Speech needs text, and the other kinds numbers.")
+    if kind == "embedding" and y.size == len(y):
+        raise ValueError(f"{path} has one number as each label. An embedding needs each example's enrolled vector.")
     entries = [Entry(path, f"{pair[0]}[{row}]", row) for row in range(len(x))]
     return ArrayData(entries, [f"Read {pair[0]} and {pair[1]} as they are stored."], classes, kind=kind, x=x, y=y)
 

@@ -57,7 +57,7 @@ class Dataset:
     """Labelled examples, decoded as they are asked for. It can be iterated any number of times.
 
     Attributes:
-        kind: `"classification"`, `"segmentation"`, `"pose"`, `"detection"` or `"speech"`.
+        kind: one of `KINDS`.
         entries: the examples, in the order of iteration.
         remarks: the notes that do not depend on the model.
         classes: the caller's `classes=`.

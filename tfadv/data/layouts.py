@@ -14,7 +14,7 @@ from tfadv.data.speech import TRANSCRIPTS, read_librispeech
 from tfadv.io.files import printable_errors
 from tfadv.io.results import MEDIA, input_files, is_output_folder, is_report_file
 
-KINDS = ("classification", "segmentation", "pose", "detection", "speech")
+KINDS = ("classification", "segmentation", "pose", "detection", "speech", "regression", "embedding")
 
 type PathLike = str | os.PathLike[str]
 
@@ -32,7 +32,7 @@ def read(
 
     Args:
         path: a folder, or a CSV, COCO JSON, LibriSpeech transcript or `.npz` file.
-        kind: one of `KINDS`. `None` takes it from the layout.
+        kind: one of `KINDS`. `None` takes it from the layout. Regression and embedding must be named.
         labels: the CSV, JSON or folder of masks, if `path` holds only the inputs.
         classes: the model's class names in its order, or a text file with one on each line. For numbered classes,
             `"ids"` says that the numbers are the model's indices, and `"order"` that it counts them from 0.

@@ -87,9 +87,12 @@ class HoudiniLoss(keras.losses.Loss):
 
     def _loss(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         outputs = self.task.run(lambda _: y_pred, None)
-        gap, loss = self.task.terms(outputs, self.task.read_labels(y_true, outputs), targeted=True)
+        labels = self.task.read_labels(y_true, outputs)
+        gap, loss = self.task.terms(outputs, labels, targeted=True)
         sigma = self.sigma or score_scale(tf.reshape(gap, [1, -1]), tf.reshape(loss, [1, -1]))
-        return houdini(gap, divide_by(loss, tf.reduce_sum(loss, -1)), sigma)
+        return houdini(gap, divide_by(loss, tf.reduce_sum(loss, -1)), sigma) * self.task.example_weights(
+            outputs, labels
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "task": keras.saving.serialize_keras_object(self.task), "sigma": self.sigma}

@@ -6,14 +6,18 @@ from tfadv.core.arguments import restore
 from tfadv.tasks.base import Task, Terms
 from tfadv.tasks.classification import Classification, not_a_classifier
 from tfadv.tasks.detection import Detection
+from tfadv.tasks.embedding import Embedding
 from tfadv.tasks.pose import Pose
+from tfadv.tasks.regression import Regression
 from tfadv.tasks.segmentation import Segmentation
 from tfadv.tasks.speech import Speech
 from tfadv.victims.keras_models import apparent_purpose
 
-__all__ = ["Classification", "Detection", "Pose", "Segmentation", "Speech", "Task", "Terms"]
+__all__ = ["Classification", "Detection", "Embedding", "Pose", "Regression", "Segmentation", "Speech", "Task", "Terms"]
 
-KINDS: dict[Any, Any] = {task.kind: task for task in (Classification, Segmentation, Pose, Detection, Speech)}
+KINDS: dict[Any, Any] = {
+    task.kind: task for task in (Classification, Segmentation, Pose, Detection, Speech, Regression, Embedding)
+}
 _NEEDS_SETTINGS = {"pose": "Pose(head=(joint, joint))", "speech": "Speech(vocabulary)"}
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -42,6 +43,8 @@ class Task(abc.ABC):
         spatial_labels: whether labels refer to places in an image, which must then not move under them.
         pixel_outputs: whether outputs count in input pixels, so that the input must not be resized on its way in.
         audio: whether inputs are clips, whose labels are text, and which end in zeros if they are padded.
+        two_sided: whether a graded metric gets worse on both sides of the truth. Attacks then try the opposite `leads`.
+        softness: the Houdini layer's first gradients smooth each ReLU over this share of its layer's scale.
     """
 
     higher_is_better: ClassVar[bool] = True
@@ -51,6 +54,8 @@ class Task(abc.ABC):
     spatial_labels: ClassVar[bool] = True
     pixel_outputs: ClassVar[bool] = False
     audio: ClassVar[bool] = False
+    two_sided: ClassVar[bool] = False
+    softness: ClassVar[float] = 0.0
 
     @property
     def picks_one_class(self) -> bool:
@@ -61,6 +66,11 @@ class Task(abc.ABC):
     def is_right_or_wrong(self) -> bool:
         """Whether an example's metric is 1 or 0, as `leads` decides. Any other metric is called graded."""
         return self.picks_one_class
+
+    @property
+    def tries_noise_as_constant(self) -> bool:
+        """Whether the model's answer to noise is a baseline. A classifier's best one follows from the labels."""
+        return not self.picks_one_class
 
     @property
     def relative_sigma(self) -> tuple[float, float]:
@@ -167,7 +177,10 @@ class Task(abc.ABC):
         return self.loss(outputs, labels)
 
     def leads(self, outputs: Any, labels: Any) -> tf.Tensor:
-        """`(batch, rivals)`, if `is_right_or_wrong`. An example is wrong once one of its rivals leads by over 0."""
+        """`(batch, rivals)`, if `is_right_or_wrong`. An example is wrong once one of its rivals leads by over 0.
+
+        If `two_sided`, they are signed errors in pairs of opposites, and `choices.IMPOSSIBLE` fills unused places.
+        """
         if not self.picks_one_class:
             raise NotImplementedError(f"{type(self).__name__} sets is_right_or_wrong, so it must define leads.")
         right, wrong = choices.split(outputs, labels)
@@ -179,6 +192,18 @@ class Task(abc.ABC):
             return dataclasses.replace(self, metric=name) if hasattr(self, "metric") else None  # type: ignore[type-var]
         except (TypeError, ValueError):
             return None
+
+    def reporting(self, names: Sequence[str]) -> "Task":
+        """The same task, with those of these metrics that it computes only when they are wanted."""
+        return self
+
+    def for_target(self) -> "Task":
+        """The task whose metric tells how near an answer is to a target."""
+        return self
+
+    def example_weights(self, outputs: Any, labels: Any) -> tf.Tensor | float:
+        """What each example of a batch counts in `HoudiniLoss`. Their mean is 1."""
+        return 1.0
 
     @abc.abstractmethod
     def terms(self, outputs: Any, labels: Any, targeted: bool) -> Terms:
@@ -201,6 +226,19 @@ class Task(abc.ABC):
 def attacked_first(metrics: dict[str, Any], name: str) -> dict[str, Any]:
     """The same metrics, starting with `name`."""
     return {name: metrics[name], **metrics}
+
+
+def without_defaults(task: Any, *names: str) -> dict[str, Any]:
+    """The task's fields, less those named ones that have their defaults. Stored results are told by their settings."""
+    defaults = {field.name: field.default for field in dataclasses.fields(task) if field.name in names}
+    return {name: value for name, value in dataclasses.asdict(task).items() if (name, value) not in defaults.items()}
+
+
+def resized_like(outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Brings maps `(batch, height, width, channels)` to the labels' height and width bilinearly."""
+    if outputs.shape[1:3].is_fully_defined() and outputs.shape[1:3] == labels.shape[1:3]:
+        return outputs
+    return tf.image.resize(outputs, tf.shape(labels)[1:3])
 
 
 def shares(parts: np.ndarray, wholes: np.ndarray) -> dict[int, float]:

@@ -1,22 +1,34 @@
 """Classification: one of many classes, yes or no, or several labels at once."""
 
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfadv.core import arguments
 from tfadv.core.tensors import axis_size, count, require
 from tfadv.tasks import choices, drawing
-from tfadv.tasks.base import NARROW_SIGMA, WIDE_SIGMA, Task, Terms, attacked_first, check_metric, shares
-from tfadv.tasks.intervals import wilson
+from tfadv.tasks.base import (
+    NARROW_SIGMA,
+    WIDE_SIGMA,
+    Task,
+    Terms,
+    attacked_first,
+    check_metric,
+    shares,
+    without_defaults,
+)
+from tfadv.tasks.intervals import bootstrap, mean_of_shares, wilson
 from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
 _LARGEST = 1e18  # Infinite logits would make scores NaN. The square of this is still finite.
 _RIVALS = 10
 _REACH = 1e3  # A rival this many times as far behind as the first, such as a masked class, would swamp the scale.
 _RANK_DECAY = 0.5  # Each rival counts this share of the one just ahead of it.
+_BY_CLASS = ("recall", "balanced_accuracy")
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -25,23 +37,48 @@ class Classification(Task):
     """Outputs are `(batch, classes)`; a single output means yes or no. Labels are class indices or one-hot.
 
     Args:
-        metric: `"top1"` or `"top5"`; with `multi_label`, `"accuracy"` or `"exact_match"`.
+        metric: `"top1"`, `"top5"`, `"recall"` or `"balanced_accuracy"`; with `multi_label`, `"accuracy"` or
+            `"exact_match"`.
         multi_label: every output is a yes or no of its own, and labels are `(batch, outputs)` zeros and ones. The
             default metric is then the accuracy over all labels.
         from_logits: whether the outputs are logits, and not probabilities. `None` finds out.
+        positive: the class whose recall is meant.
+        all_metrics: compute recall and balanced accuracy even if neither is attacked, as for a `Scorer`.
     """
 
     metric: str = "top1"
     multi_label: bool = False
     from_logits: bool | None = None
+    positive: int = 1
+    all_metrics: bool = False
 
     stops_early: ClassVar[bool] = True
-    on_request: ClassVar[tuple[str, ...]] = ("top5",)
     kind: ClassVar[str] = "classification"
     spatial_labels: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        check_metric(self.metric, ("top1", "accuracy", "exact_match") if self.multi_label else ("top1", "top5"))
+        check_metric(
+            self.metric, ("top1", "accuracy", "exact_match") if self.multi_label else ("top1", "top5", *_BY_CLASS)
+        )
+        object.__setattr__(self, "positive", arguments.whole_number("positive", self.positive, 0))
+
+    @property
+    def on_request(self) -> tuple[str, ...]:  # type: ignore[override]
+        # An attack on recall leaves the other classes alone, so it says nothing about top-1.
+        return "top5", *_BY_CLASS, *["top1"] * (self.metric == "recall")
+
+    @property
+    def _scores_classes(self) -> bool:
+        return not self.multi_label and (self.all_metrics or self.metric in _BY_CLASS)
+
+    def reporting(self, names: Sequence[str]) -> Self:
+        return dataclasses.replace(self, all_metrics=True) if set(names) & set(_BY_CLASS) else self
+
+    def for_target(self) -> Self:
+        return dataclasses.replace(self, metric="top1", all_metrics=True) if self.metric == "recall" else self
+
+    def get_config(self) -> dict[str, Any]:
+        return without_defaults(self, "positive", "all_metrics")
 
     @property
     def picks_one_class(self) -> bool:
@@ -60,7 +97,7 @@ class Classification(Task):
         if isinstance(outputs, dict):
             raise ValueError("The model returns boxes. Give task=tfadv.tasks.Detection().")
         if any(size != 1 for size in outputs.shape[1:-1]):
-            likely = {3: "Speech", 4: "Segmentation or Pose"}.get(outputs.shape.rank, "one of your own")
+            likely = {3: "Speech or ", 4: "Segmentation, Pose or "}.get(outputs.shape.rank, "") + "Regression"
             raise ValueError(
                 f"Classification needs outputs (batch, classes), not {outputs.shape}. Name another task: {likely}."
             )
@@ -95,6 +132,10 @@ class Classification(Task):
             "Classification(multi_label=True).",
             classes,
         )
+        if self._scores_classes:
+            require(
+                self.positive < classes, f"positive={self.positive} is not one of the model's {{}} classes.", classes
+            )
         indices = tf.where(width == 1, labels[:, 0], tf.cast(tf.argmax(labels, 1), tf.float32))
         return choices.class_indices(indices[:, None], classes)
 
@@ -106,7 +147,10 @@ class Classification(Task):
         return best if self.multi_label else best[:, 0]
 
     def statistics(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Right and all for both metrics; then the labels; then which of several are right, or the class count."""
+        """Right and all for both metrics; then the labels; then which of several are right, or the class count.
+
+        For recall, a last column says whether the answer is the positive class.
+        """
         right, wrong = choices.split(outputs, labels)
         hits = tf.argmax(outputs, -1, tf.int32) == labels
         top1 = count(hits, 1)
@@ -115,7 +159,9 @@ class Classification(Task):
         if not self.multi_label:  # Ties, as among saturated probabilities, count against the model.
             second |= count(wrong >= right[..., None], -1) < 5
         counts = tf.stack([top1, units, count(second, 1), tf.ones_like(units)], 1)
-        details = labels, hits if self.multi_label else tf.fill(tf.shape(labels), tf.shape(outputs)[-1])
+        details = [labels, hits if self.multi_label else tf.fill(tf.shape(labels), tf.shape(outputs)[-1])]
+        if self._scores_classes:
+            details.append(tf.argmax(outputs, -1, tf.int32) == self.positive)
         return tf.concat([counts, *(tf.cast(part, tf.float32) for part in details)], 1)
 
     def metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -123,15 +169,44 @@ class Classification(Task):
         if self.multi_label:
             attacked = "exact_match" if self.is_right_or_wrong else "accuracy"
             return attacked_first({"accuracy": first, "exact_match": second}, attacked)
-        return attacked_first({"top1": first, "top5": second}, self.metric)
+        return attacked_first({"top1": first, "top5": second}, "top5" if self.metric == "top5" else "top1")
+
+    def example_metrics(self, statistics: tf.Tensor) -> dict[str, tf.Tensor]:
+        metrics = self.metrics(statistics)
+        if not self._scores_classes:
+            return metrics
+        recall = tf.where(statistics[..., 4] == self.positive, metrics["top1"], np.nan)
+        return attacked_first({**metrics, "recall": recall, "balanced_accuracy": metrics["top1"]}, self.metric)
+
+    def pool(self, statistics: np.ndarray) -> dict[str, float]:
+        metrics = super().pool(statistics)
+        if not self._scores_classes:
+            return metrics
+        recalls = _by_class(statistics)
+        metrics |= {
+            "recall": recalls.get(self.positive, np.nan),
+            "balanced_accuracy": float(np.mean([*recalls.values()])),
+        }
+        return attacked_first(metrics, self.metric)
 
     def intervals(self, statistics: np.ndarray) -> dict[str, tuple[float, float]]:
         if self.multi_label:
-            return super().intervals(statistics)
-        return {name: wilson(share, len(statistics)) for name, share in self.pool(statistics).items()}
+            return bootstrap(self, statistics, adds_up=type(self).pool is Classification.pool)
+        sizes = {"recall": int(np.sum(statistics[:, 4] == self.positive))}
+        found = {name: wilson(share, sizes.get(name, len(statistics))) for name, share in self.pool(statistics).items()}
+        if self._scores_classes:
+            counts = np.unique(statistics[:, 4], return_counts=True)[1]
+            found["balanced_accuracy"] = mean_of_shares(np.array([*_by_class(statistics).values()]), counts)
+        return found
 
     def constant_answer(self, statistics: np.ndarray) -> float:
         labels = statistics[:, 4:]
+        if self.metric == "recall":
+            # Always answering yes would be perfect, so the baseline answers it as often as the model does in error.
+            false_alarms = statistics[labels[:, 0] != self.positive, 6]
+            return float(false_alarms.mean(dtype=np.float64)) if len(false_alarms) else 1.0
+        if self.metric == "balanced_accuracy":
+            return 1 / len(np.unique(labels[:, 0]))
         if self.metric == "exact_match":
             counts = np.unique(labels[:, : labels.shape[1] // 2], axis=0, return_counts=True)[1]
             return float(counts.max() / len(labels))
@@ -142,14 +217,21 @@ class Classification(Task):
         return float(counts[-5 if self.metric == "top5" else -1 :].sum() / len(labels))
 
     def class_count(self, statistics: np.ndarray) -> int | None:
-        return None if self.multi_label else int(statistics[0, 5])
+        return None if self.multi_label or self.metric == "recall" else int(statistics[0, 5])
 
     def per_class(self, statistics: np.ndarray) -> dict[int, float]:
         if self.multi_label:
             _, hits = np.split(statistics[:, 4:], 2, 1)
             return dict(enumerate(hits.mean(0, dtype=np.float64).tolist()))
-        classes, right = statistics[:, 4].astype(int), statistics[:, 2 if self.metric == "top5" else 0]
-        return shares(np.bincount(classes, right), np.bincount(classes))
+        values = _by_class(statistics, 2 if self.metric == "top5" else 0)
+        return {index: value for index, value in values.items() if self.metric != "recall" or index == self.positive}
+
+    def example_weights(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor | float:
+        """Each class of the batch counts the same. A loss on the positives alone would teach a model to say yes."""
+        if self.metric not in _BY_CLASS:
+            return 1.0
+        weights = 1 / count(labels == labels[:, 0], 1)
+        return weights / tf.reduce_mean(weights)
 
     def caption(self, answer: Any, names: drawing.Names = None) -> str:
         values = np.ravel(answer)
@@ -192,9 +274,16 @@ class Classification(Task):
         return Terms(gap, tf.where(competes | (rank == 0), _RANK_DECAY**rank, 0.0))
 
 
+def _by_class(statistics: np.ndarray, column: int = 0) -> dict[int, float]:
+    """The share of each labelled class's examples that this column calls right."""
+    classes = statistics[:, 4].astype(int)
+    return shares(np.bincount(classes, statistics[:, column]), np.bincount(classes))
+
+
 def not_a_classifier(sign: str) -> str:
     """The message for a model or labels that show this `sign` of belonging to another task."""
     return (
-        f"{sign}, but the task is classification. A regressor or an embedding needs a task of your own, which "
-        "docs/custom-task.md shows. For a classifier, give task=tfadv.tasks.Classification(from_logits=True)."
+        f"{sign}, but the task is classification. For a regressor give task=tfadv.tasks.Regression(), for an "
+        "embedding Embedding(threshold=...), and for a classifier Classification(from_logits=True). The command takes "
+        "--task regression or --task embedding."
     )
