@@ -56,7 +56,7 @@ class Restart(Houdini):
 
     @override
     def _own_search(self, batch: Batch, steps: tf.Tensor, restart: tf.Tensor | int) -> Search:
-        objective = _Tabled(self._in_mode(self.objective(False, restart)), batch.table, steps)
+        objective = _Tabled(self._in_mode(MetricObjective(self.victim, self.task, self.score)), batch.table, steps)
         return Search(objective, _tabled_update(batch.table), nudge=True, judge_last=False)
 
     @override
@@ -91,10 +91,10 @@ class _Tabled(Wrapper):
             if table.objective == "loss":
                 return task.steady_loss(outputs, labels)
             houdini = adaptive_score(*task.terms(outputs, labels, False), sigma[:, None])
-            if table.objective == "houdini":
+            if table.objective == "houdini" and not task.two_sided:
                 return houdini
             leads = task.leads(outputs, labels)
-            margin = tf.reduce_max(leads, 1)
+            margin = houdini if task.two_sided else tf.reduce_max(leads, 1)
             parts = tf.concat([houdini[:, None], margin[:, None], tf.gather(leads, rivals, batch_dims=1)], 1)
             mixture = tf.reduce_sum(weights * parts, 1)
             # The gradient is the mixture's, and the value is the margin, by which iterates are compared.

@@ -26,7 +26,7 @@ class Scores(NamedTuple):
         survives: whether it can still get worse.
         margin: the task's smooth measure of how near the model is to failing.
         damages: the damage in each of the scorer's `metrics`.
-        leads: the task's, if its examples are right or wrong.
+        leads: the task's, if its examples are right or wrong, or its error is two-sided.
     """
 
     rows: np.ndarray
@@ -123,7 +123,7 @@ class Scorer:
         metrics, margin = task.example_metrics(statistics), task.margin(outputs, labels)
         self.metrics = list(metrics)
         damages = objective.sign * tf.stack([tf.cast(value, tf.float32) for value in metrics.values()], 1)
-        leads = task.leads(outputs, labels) if task.is_right_or_wrong else margin[:, None]
+        leads = task.leads(outputs, labels) if task.is_right_or_wrong or task.two_sided else margin[:, None]
         return task.predict(outputs), statistics, *objective.damage_of(statistics), margin, damages, leads
 
     def _score_arrays(self, inputs: Any, labels: Any, lengths: Any) -> Scores:

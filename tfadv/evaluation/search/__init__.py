@@ -8,11 +8,13 @@ from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search.base import WindowSearch
 from tfadv.evaluation.search.graded import GradedSearch
 from tfadv.evaluation.search.rivals import RivalSearch
+from tfadv.evaluation.search.sides import TwoSidedSearch
 
 
 def search_for(findings: Findings, attack: PlannedAttack, budgets: object = None) -> WindowSearch:
     """A search that suits the task's metric. `budgets` is one budget, or one for each row; by default the full one."""
-    kind = RivalSearch if findings.task.is_right_or_wrong else GradedSearch
+    graded = TwoSidedSearch if findings.task.two_sided else GradedSearch
+    kind = RivalSearch if findings.task.is_right_or_wrong else graded
     return kind(findings, attack, findings.plan.epsilon if budgets is None else budgets)
 
 
