@@ -119,16 +119,21 @@ def fallbacks_get_no_signal(findings: Findings) -> bool:
     rows = _unexplained(findings)
     margin = findings.worst.margin[rows]
     flat = (margin == findings.clean.margin[rows]) | ~np.isfinite(margin)
-    return bool(flat.sum() > _FEW * len(findings.window))
+    return bool(flat.sum() > _few(findings))
 
 
 def adaptive_gradients_fail(findings: Findings) -> bool:
     """The adaptive attacks lack gradients, or Square, which is weak on large inputs, breaks their survivors."""
-    if findings.lacks_adaptive_gradient[_unexplained(findings)].sum() > _FEW * len(findings.window):
+    if findings.lacks_adaptive_gradient[_unexplained(findings)].sum() > _few(findings):
         return True
     by_gradients = findings.worst_by["gradients"]
     searched = findings.worst.take(by_gradients.survives)
     return _beats(findings, searched, by_gradients, by_margin=False, broken=_BROKEN_AFTER_FALLBACK)
+
+
+def _few(findings: Findings) -> float:
+    """A small share of the examples that have something to score. For recall, those may be few themselves."""
+    return _FEW * np.sum(~np.isnan(findings.clean.damage))
 
 
 def _all_survivors(findings: Findings) -> np.ndarray:

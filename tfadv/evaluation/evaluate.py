@@ -110,6 +110,7 @@ def evaluate(
     attacks = arguments.read_attacks(attacks)
     victim = arguments.read_victim(model, attacks, {"preprocess": preprocess, "output": output, "input": input})
     task, data = arguments.read_task_and_data(task, data, model, victim, attacks)
+    task = task.reporting(metrics)
     value_range = arguments.read_value_range(value_range, data, attacks)
     threat = arguments.read_threat(threat, epsilon, norm, attacks)
     names = getattr(data, "class_names", None) if class_names is None else [str(name) for name in class_names]

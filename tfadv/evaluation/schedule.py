@@ -19,7 +19,7 @@ _QUERIES_ON_THE_CURVE = 500
 
 def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
     """All that is done to one window. It depends on no other, which makes resuming and distributing exact."""
-    if not evaluated.task.picks_one_class:  # A classifier's best constant answer follows from the labels.
+    if evaluated.task.tries_noise_as_constant:
         evaluated.score_constant_answer()
     for findings in (evaluated, *others):
         _run_attacks(findings, others if findings is evaluated else ())

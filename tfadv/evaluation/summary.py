@@ -211,7 +211,7 @@ class _ModelSummary:
         task, statistics = self._plan.task, self.statistics(section, name)
         values = task.pool(statistics)
         if any(np.isnan(values[metric]) for metric in self.metrics):
-            raise ValueError("The labels hold nothing to score: every pixel, joint or box is ignored or missing.")
+            raise ValueError("The labels hold nothing to score: all are ignored or missing, or none is positive.")
         estimates = {}
         for metric, (low, high) in task.intervals(statistics).items():
             value = values[metric]

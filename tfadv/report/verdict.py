@@ -5,7 +5,11 @@ from typing import Any
 type Results = dict[str, Any]
 
 _METRICS = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "pckh": "PCKh", "map": "mAP"}
-_METRICS |= {name: name.upper() for name in ("wer", "cer", "ap50")}
+_METRICS |= {name: name.upper() for name in ("wer", "cer", "ap50", "mae", "rmse")} | {
+    "dice": "Dice",
+    "abs_rel": "AbsRel",
+}
+_METRICS |= {"within": "share within tolerance", "accepted": "share accepted"}
 _NORMS = {"inf": "L-inf", "2": "L2"}
 _TRUST = {
     "measured": "No check found a sign of false robustness.",
