@@ -150,7 +150,7 @@ def test_a_depth_model_is_reported_and_resumed(rng, tmp_path, monkeypatch):
     monkeypatch.setattr("tfadv.evaluation.schedule.attack_window", None)
     report = tfadv.evaluate(*arguments, **settings)
     assert report.clean == pytest.approx(0.01, 1e-3) and report.worst_case > 0.3 and report.status == "measured"
-    assert [panel["title"] for panel in report.gallery[0]["panels"] if "image" in panel][0] == "truth"
+    assert all("image" in panel for panel in report.gallery[0]["panels"])
 
 
 def test_a_file_of_arrays_is_read_for_either_task(tmp_path):
