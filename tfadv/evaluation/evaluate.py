@@ -123,6 +123,7 @@ def evaluate(
     most_queries = shipped.read_max_queries(max_queries, attacks.values(), defenses)
     data, threat, value_range, table = fit_table(data, threat, value_range, victim, class_names)
     task, data = arguments.read_task_and_data(task, data, model, victim, attacks)
+    task = task.reporting(metrics)
     value_range = arguments.read_value_range(value_range, data, attacks, threat)
     threat = arguments.read_threat(threat, epsilon, norm, attacks)
     if table and defenses:
