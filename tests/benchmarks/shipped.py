@@ -1,6 +1,6 @@
 """Tables, int8 files and endpoints beside ART. Every time includes the first call.
 
-python -m tests.benchmarks.shipped table | memory ROWS | int8 | endpoint
+python -m tests.benchmarks.shipped table | int8 | endpoint
 """
 
 import resource
@@ -46,12 +46,12 @@ def tumours(count):
     return model, (x[rows] + noise).astype("f"), y[rows], 0.2 * x.std(0)
 
 
-def on_table(model, x, y, reach, **options):
-    return tfadv.evaluate(model, (x, y), threat=tfadv.threats.Columns(dict(enumerate(reach.tolist()))), **options)
+def on_table(model, x, y, reach):
+    return tfadv.evaluate(model, (x, y), threat=tfadv.threats.Columns(dict(enumerate(reach.tolist()))))
 
 
 def table():
-    for count in (269, 100_000):
+    for count in (269, 20_000, 100_000):
         model, x, y, reach = tumours(count)
         print(f"{count:,} rows")
         classifier = peers.art_classifier(model, (30,), 1)
@@ -62,19 +62,13 @@ def table():
             found = evasion.ProjectedGradientDescent(classifier, **settings).generate(x, np.eye(2, dtype="f")[y])
             return np.mean(classifier.predict(found, batch_size=4096).argmax(1) == y)
 
-        for steps in (10, 100):
+        for steps in (10, 20):
             timed(f"ART's PGD, {steps} steps", lambda steps=steps: art(steps))
         threat = tfadv.threats.Columns(dict(enumerate(reach.tolist())))
         layer = tfadv.Houdini(model, threat=threat, steps=10)
         timed("Houdini, 10 steps", lambda m=model, a=layer, x=x, y=y: np.mean(np.argmax(m(a(x, y)), 1) == y))
-        for effort in ("quick", "standard"):
-            timed(f"evaluate, {effort}", lambda e=effort, a=(model, x, y, reach): on_table(*a, effort=e).worst_case)
-
-
-def memory(count):
-    case = tumours(int(count))
-    timed(f"{int(count):,} rows", lambda: on_table(*case).worst_case)
-    print(f"  peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
+        timed("evaluate", lambda case=(model, x, y, reach): on_table(*case).worst_case)
+        print(f"  peak so far {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 
 
 def square(predict, x, y, epsilon, queries):
@@ -126,4 +120,4 @@ def endpoint():
 
 
 if __name__ == "__main__":
-    {"table": table, "memory": memory, "int8": int8, "endpoint": endpoint}[sys.argv[1]](*sys.argv[2:])
+    {"table": table, "int8": int8, "endpoint": endpoint}[sys.argv[1]]()

@@ -24,7 +24,7 @@ from tfadv.evaluation.fallbacks import plan_fallbacks
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel, unused
 from tfadv.evaluation.scoring import Scorer
 from tfadv.evaluation.tabular.rows import Table
-from tfadv.evaluation.windows import TABLE_ROWS, Window
+from tfadv.evaluation.windows import Window
 from tfadv.tasks import Task
 from tfadv.threats import Threat, ranges
 from tfadv.training.adversarial import AdversarialTraining
@@ -33,6 +33,7 @@ from tfadv.victims.victim import Victim
 from tfadv.zoo.loading import load_model
 
 DEFAULT_SET = "default"
+_TABLE_BATCH = 2048
 _DEFAULT_TITLES = ("Houdini", "search")
 
 
@@ -208,7 +209,7 @@ class Planner:
     @property
     def _batch_size(self) -> int:
         if self.table and not self.victim.is_remote:
-            return self.batch_size or TABLE_ROWS
+            return self.batch_size or _TABLE_BATCH
         return self.batch_size or hardware.current().batch_size(self.first_window.inputs[0].size)
 
     def _usable(self, threat: Threat) -> Threat:

@@ -250,7 +250,7 @@ def run_checks(findings: Findings) -> None:
             if covers_all:
                 break
     if findings.plan.table:
-        search_table(findings)
+        search_table(findings, not (needed_fallbacks or findings.model.scorer.has_cut))
     for check in CHECKS_AFTER_FALLBACK if needed_fallbacks and not findings.plan.table else ():
         _note(findings, check)
 

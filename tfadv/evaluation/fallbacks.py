@@ -19,6 +19,7 @@ from tfadv.tasks import Task
 from tfadv.victims.victim import Victim
 
 _SMALL_INPUT = 256  # An input with up to this many values is also searched one value at a time.
+_FEWEST_ROWS = 128
 _GAINING_SHARE = 0.05  # A search without gradients goes on if its short run gains on this share of the examples.
 
 
@@ -71,10 +72,21 @@ def fall_back(findings: Findings, rows: np.ndarray) -> None:
                 findings.attack(attack, left(attack), run=functools.partial(_search_while_it_gains, findings, attack))
 
 
-def search_table(findings: Findings) -> None:
-    """Runs the column search on all survivors."""
+def search_table(findings: Findings, has_sound_gradients: bool) -> None:
+    """Runs the column search on all survivors.
+
+    Where gradients reach every change, it starts on the rows that are nearest to failing, and ends if none breaks.
+    """
+    attack, rows, table = fallbacks_of(findings).columns, findings.survivors, findings.plan.table
+    assert table
+    is_smooth = all(isinstance(rule.reach, float) for rule in table.rules) and findings.plan.grid is None
     with findings.on_top():
-        findings.attack(fallbacks_of(findings).columns, findings.survivors)
+        if is_smooth and has_sound_gradients and findings.task.is_right_or_wrong:
+            order = rows[np.argsort(-findings.worst.margin[rows])]
+            nearest, rows = map(np.sort, np.split(order, [max(len(rows) // 32, _FEWEST_ROWS)]))
+            if findings.attack(attack, nearest).survives.all():
+                return
+        findings.attack(attack, rows)
 
 
 def _search_where_scores_are_flat(findings: Findings, rows: np.ndarray, has_only_labels: bool) -> None:

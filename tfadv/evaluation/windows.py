@@ -22,7 +22,7 @@ from tfadv.victims.victim import Victim
 # A window is the unit of checking, resuming and distributing. It ends at this many values, within these counts.
 _WINDOW_VALUES, _FEWEST, _MOST = 2**21, 8, 512
 # A table's rows are cheap, so its windows are larger. An endpoint's are small, so that a lost connection costs little.
-TABLE_ROWS, REMOTE_EXAMPLES = 4096, 32
+TABLE_ROWS, REMOTE_EXAMPLES = 16384, 32
 # A stream is taken to repeat for ever once this many examples in a row have all come before.
 _REPEATS = 2048
 _ENDLESS = "The data has no end. Give one pass over it, such as a tf.data.Dataset without repeat(), or give limit=."

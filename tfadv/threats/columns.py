@@ -18,7 +18,7 @@ from tfadv.threats.base import Threat
 
 ONE_HOT = "one-hot"
 _FORMS = 'a number, which is how far it may move, or a list of the values that it may take; a group may be "one-hot"'
-_DESCRIBED = 4  # A description names this many columns, and this many values of each.
+_DESCRIBED = 4  # A description names up to this many columns, and this many values of each.
 _FORBIDDEN = 1e30  # This is the size of a change to a column that must stay.
 
 
@@ -163,9 +163,9 @@ class Columns(Threat):
 
     @override
     def describe(self) -> str:
-        parts = [f"{rule.title} {rule.describe(self.epsilon)}" for rule in self.rules[:_DESCRIBED]]
-        more = len(self.rules) - _DESCRIBED
-        return "; ".join(parts) + (f"; and {more} more" if more > 0 else "")
+        if len(self.rules) > _DESCRIBED:
+            return f"{self.epsilon:g} times " * (self.epsilon != 1) + f"the limits on {len(self.rules)} columns"
+        return "; ".join(f"{rule.title} {rule.describe(self.epsilon)}" for rule in self.rules)
 
     @override
     def with_epsilon(self, epsilon: float) -> Self:

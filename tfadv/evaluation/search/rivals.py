@@ -55,7 +55,8 @@ class RivalSearch(WindowSearch):
             # Where restarts have broken more than was expected, the search expects more.
             chances = self._chances(rows) * max(breaks / expected, 1)
             is_worth_it = chances * effort.patience >= self._steps(rows)
-            count = min(max(np.sum(chances >= chances.max() / 4), _FEWEST_IN_A_ROUND), is_worth_it.sum())
+            fewest = max(_FEWEST_IN_A_ROUND, len(self._tries) // 32)  # A table's large windows take larger rounds.
+            count = min(max(np.sum(chances >= chances.max() / 4), fewest), is_worth_it.sum())
             chosen, scouts = rows[np.argsort(-chances)[:count]], rows[:0]
             if effort.is_full and scouted < _SCOUTED_ROUNDS:
                 scouts, scouted = rows[~is_worth_it & ~np.isin(rows, chosen)], scouted + 1
