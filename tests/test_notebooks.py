@@ -34,6 +34,8 @@ EXPECTED = {
             "after[[0, 1], before.argmax(1)].mean() < before.max(1).mean() - 0.2",
         ],
     ),
+    "table": (0, ["report.metric == 'recall'", "report.worst_case < report.clean - 0.05", "report.results['columns']"]),
+    "int8": (0, ["shipped.status == 'measured'", "shipped.worst_case < shipped.clean - 0.15"]),
     "harden": (2, ["before.worst_case < before.clean - 0.5", "after.worst_case > before.worst_case + 0.2"]),
 }
 

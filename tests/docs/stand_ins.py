@@ -39,6 +39,14 @@ def classifier_of_any_size(classes):
     return network((None, None, 3), layers.Dense(4, "relu"), layers.GlobalAveragePooling2D(), layers.Dense(classes))
 
 
+def fraud_model():
+    inputs = {name: keras.Input((1,), name=name) for name in ("amount", "visits")}
+    country = keras.Input((1,), name="country", dtype="string")
+    encoded = layers.StringLookup(vocabulary=["DE", "FR"], output_mode="one_hot")(country)
+    joined = layers.Concatenate()([*inputs.values(), keras.ops.cast(encoded, "float32")])
+    return keras.Model({**inputs, "country": country}, layers.Dense(2)(joined))
+
+
 def segmenter():
     return network((SIDE, SIDE, 3), layers.Dense(11, use_bias=False))
 
@@ -80,6 +88,8 @@ def write_files(folder):
     for name in ("photos/cat/a.jpg", "photos/dog/b.jpg", "more/one.jpg", "camvid/test/images/a.png", *pets):
         Image.fromarray(pictures(rng)).save(path(name))
     Image.fromarray(rng.integers(0, 12, (SIDE, SIDE), np.uint8)).save(path("camvid/test/masks/a.png"))
+    path("rows.csv").write_text("amount,visits,country,label\n0.5,1,DE,0\n-0.5,0,FR,1\n")
+    fraud_model().save(path("fraud.keras"))
     path("labels.csv").write_text("file,label\ncat/a.jpg,0\ndog/b.jpg,1\n")
     for name in ("a.flac", "b.wav", "librispeech/dev-clean/1/2/1-2-0.flac"):
         tfadv.audio.write_audio(path(name), rng.uniform(-0.01, 0.01, 1600))
@@ -106,6 +116,11 @@ def names(page):
     if Path(page).stem == "houdini":
         masks = rng.integers(0, 12, (2, SIDE, SIDE))
         found |= {"model": segmenter(), "masks": masks, "other_masks": masks[::-1]}
+    if Path(page).stem == "tables":
+        found |= {
+            "fraud_model": fraud_model(),
+            "columns": {"amount": [0.5, 1], "visits": [1, 0], "country": ["DE"] * 2},
+        }
     if Path(page).stem == "serving":
         tfadv.Generator(epsilon=16, value_range=(0, 255)).save("generator.keras")
     if Path(page).stem == "hardening":

@@ -19,6 +19,8 @@ from tfadv import cli
 BLOCKS_NOT_RUN = {
     ("docs/serving.md", "REST"): "needs a live server; tests/serving/test_server.py runs it if there is one",
     ("docs/serving.md", "gRPC"): "the same",
+    ("docs/shipped.md", "With a surrogate"): "is what examples/int8.ipynb runs",
+    ("docs/shipped.md", "Endpoints"): "needs a server; tests/evaluation/test_shipped.py starts one",
 }
 # Programs whose commands are only parsed.
 PROGRAMS_NOT_RUN = {

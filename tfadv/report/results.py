@@ -61,7 +61,7 @@ class Report(_Shown):
 
     @property
     def clean(self) -> float:
-        """The metric without an attack, as a fraction."""
+        """The metric without an attack: a fraction, or an error in its own units."""
         return self.results["clean"][self.metric]["value"]
 
     @property
