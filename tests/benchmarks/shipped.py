@@ -1,6 +1,6 @@
 """Tables, int8 files and endpoints beside ART. Every time includes the first call.
 
-python -m tests.benchmarks.shipped table | int8 | endpoint
+python -m tests.benchmarks.shipped table | memory ROWS | int8 | endpoint
 """
 
 import resource
@@ -51,7 +51,7 @@ def on_table(model, x, y, reach):
 
 
 def table():
-    for count in (269, 20_000, 100_000):
+    for count in (269, 100_000):
         model, x, y, reach = tumours(count)
         print(f"{count:,} rows")
         classifier = peers.art_classifier(model, (30,), 1)
@@ -68,7 +68,11 @@ def table():
         layer = tfadv.Houdini(model, threat=threat, steps=10)
         timed("Houdini, 10 steps", lambda m=model, a=layer, x=x, y=y: np.mean(np.argmax(m(a(x, y)), 1) == y))
         timed("evaluate", lambda case=(model, x, y, reach): on_table(*case).worst_case)
-        print(f"  peak so far {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
+
+
+def memory(count):
+    on_table(*tumours(int(count)))
+    print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 
 
 def square(predict, x, y, epsilon, queries):
@@ -120,4 +124,4 @@ def endpoint():
 
 
 if __name__ == "__main__":
-    {"table": table, "int8": int8, "endpoint": endpoint}[sys.argv[1]]()
+    {"table": table, "memory": memory, "int8": int8, "endpoint": endpoint}[sys.argv[1]](*sys.argv[2:])
