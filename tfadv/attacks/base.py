@@ -31,7 +31,8 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     Args:
         epsilon: the budget, in the input's own units.
-        norm: `"inf"`, the default, bounds each value's change, and `2` bounds the length of an example's whole change.
+        norm: `"inf"`, the default, bounds each value's change, `2` the length of an example's whole change, `1` its
+            sum, and `0` the number of changed pixels.
         threat: from `tfadv.threats` or your own, in place of `epsilon` and `norm`.
         value_range: `(low, high)` of valid inputs; each a number, or one number for each channel. Only
             `threats.Columns` needs none.
@@ -93,7 +94,7 @@ class Attack(keras.layers.Layer, abc.ABC):
 
     @property
     def norm(self) -> str:
-        """`"inf"`, `"2"`, or the name of another threat."""
+        """`"inf"`, `"2"`, `"1"`, `"0"`, or the name of another threat."""
         return self.threat.name
 
     @property
@@ -141,6 +142,13 @@ class Attack(keras.layers.Layer, abc.ABC):
         others: dict[str, tf.Tensor] | None = None,
         training: bool | None = None,
     ) -> tf.Tensor:
+        if (
+            self.threat.moves_labels
+            and self.task
+            and self.task.spatial_labels
+            and len(getattr(labels, "shape", ())) > 2
+        ):
+            raise ValueError("These labels move with the image. Call attack.run(inputs, labels), which returns both.")
         goal = {"target": target, "level": level}
         limits = {"epsilon": epsilon, "region": region, "lengths": lengths}
         return self.run(
@@ -163,7 +171,10 @@ class Attack(keras.layers.Layer, abc.ABC):
             return self._graph(batch, count, revision=self._revision(batch))
 
         # A batch may turn out to be empty only when the graph runs, as a replica's share of the last one does.
-        outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, lambda: Outcome.of(batch.x))
+        nothing = Outcome.of(batch.x)
+        if self.threat.transformation and batch.labels is not None:
+            nothing = nothing._replace(labels=batch.labels)
+        outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, lambda: nothing)
         return outcome._replace(x=in_dtype_of(inputs, outcome.x, self.value_range))
 
     @abc.abstractmethod
@@ -196,7 +207,9 @@ class Attack(keras.layers.Layer, abc.ABC):
                 f"Integers change by whole numbers, so epsilon={self.epsilon:g} allows {whole:g}.", stacklevel=2
             )
         epsilon = arguments.per_example("epsilon", self.epsilon if epsilon is None else epsilon, x, tf.float32)
-        check_epsilon(epsilon, x, inputs.dtype, self.grid(x.shape.rank, inputs.dtype))
+        check_epsilon(
+            epsilon, x, inputs.dtype, self.grid(x.shape.rank, inputs.dtype) if self.threat.is_in_input_units else None
+        )
         self.threat.check_epsilon(epsilon, ranges.width(self.value_range))
 
         seeds = arguments.per_example("seed", tf.constant(self.seed, tf.int64) if seed is None else seed, x, tf.int64)

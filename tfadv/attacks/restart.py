@@ -129,8 +129,8 @@ def _tabled_update(table: Steps) -> Update:
         total = with_momentum(gradient, state.past, expand_like(decay, gradient))
         change = tf.where(step.score > state.last_score, _GROWTH, _DECLINE)
         log_scale = tf.where(tf.gather(table.adapts, state.rows), tf.minimum(state.log_scale + change, 0.0), 0.0)
-        length = expand_like(step.allowed.epsilon * size * tf.exp(log_scale), total)
-        return length * step.allowed.threat.steepest(total), _State(state.rows, total, step.score, log_scale)
+        length = step.allowed.epsilon * size * tf.exp(log_scale)
+        return step.allowed.step(step.x, total, length), _State(state.rows, total, step.score, log_scale)
 
     return Update(init, apply)
 

@@ -44,7 +44,7 @@ class Stepping:
     def update(self) -> updates.Update:
         """The rule that these settings describe."""
         step = updates.fixed_step(self.step_size) if self.step_size else updates.relative_step(*self.relative_step)
-        return updates.chain(updates.momentum(self.momentum), updates.steepest(), step)
+        return updates.chain(updates.momentum(self.momentum), step)
 
     def relative_to(self, epsilon: float) -> Self:
         """The same steps at this epsilon, in a form that scales with other budgets."""

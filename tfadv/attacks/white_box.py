@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, override
 import numpy as np
 import tensorflow as tf
 
+from tfadv.attacks import transforming
 from tfadv.attacks.base import Attack
 from tfadv.attacks.batch import Batch
 from tfadv.attacks.saving import load_arrays, save_arrays
@@ -132,6 +133,9 @@ class WhiteBox(Attack):
 
     @override
     def perturb(self, batch: Batch, steps: tf.Tensor) -> Outcome:
+        if threat := self.threat.transformation:
+            objective = MetricObjective(self.victim, self.task, self.score)
+            return transforming.worst_of(threat, objective, batch, steps * self.restarts, self.value_range)
         if batch.level is not None:
             if not self.scores_iterate:
                 raise ValueError(f"{type(self).__name__} scores transformed inputs, so it cannot search for a level.")

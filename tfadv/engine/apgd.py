@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfadv.core.tensors import choose, expand_like
+from tfadv.core.tensors import choose
 from tfadv.engine.updates import Step, Update
 
 _CHECKPOINTS = (0.0, 0.22, 0.41, 0.57, 0.7, 0.8, 0.87, 0.93, 0.99)  # These are shares of the run.
@@ -56,7 +56,7 @@ def apgd() -> Update:
         halve = due & ((rises < _RISING * tries) | (~state.halved & (best.score <= state.checked_score)))
         size, start = tf.where(halve, state.size / 2, state.size), choose(halve, best, here)
 
-        move = expand_like(size * step.allowed.epsilon, gradient) * step.allowed.threat.steepest(start.gradient)
+        move = step.allowed.step(start.x, start.gradient, size * step.allowed.epsilon)
         new = 1 - (1 - _NEW) * started
         x = start.x + new * (step.allowed.project(start.x + move) - start.x) + (1 - new) * (start.x - state.last_x)
         counts = tf.where(due, 0.0, rises), tf.where(due, 0.0, tries)

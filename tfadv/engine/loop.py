@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
         had_gradient: whether any step had a gradient.
         no_gradient: whether every step needed a gradient, and none had one.
         nan_gradient: whether a part of its last gradient was NaN.
+        labels: under a threat that transforms the image, the given labels, moved with it.
     """
 
     x: tf.Tensor
@@ -38,6 +39,7 @@ class Outcome(NamedTuple):
     had_gradient: tf.Tensor
     no_gradient: tf.Tensor
     nan_gradient: tf.Tensor
+    labels: Any = ()
 
     @classmethod
     def of(cls, x: tf.Tensor) -> Self:
@@ -165,7 +167,7 @@ class Search:
         """Returns the examples after one step, the point that was scored, and whether each one survived there."""
         allowed = step.allowed
         # An iterate that may be returned is scored as it would be stored.
-        x = allowed.snap(active.x) if goal is not None or self.stop_early else active.x
+        x = allowed.snap(active.x) if goal is not None or self.stop_early or allowed.threat.is_discrete else active.x
         beside = _if_any(active.nudge, lambda: choose(active.nudge, allowed.nudged(x), x), x)
         reading = self._read(beside, context, step)
 

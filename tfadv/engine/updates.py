@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.core.tensors import divide_by, example_axes, expand_like
+from tfadv.core.tensors import divide_by, example_axes
 from tfadv.threats.allowed import AllowedSet
 
 
@@ -37,7 +37,7 @@ class Update(NamedTuple):
 
 
 def chain(*updates: Update) -> Update:
-    """Applies `updates` in order. MI-FGSM's rule is `chain(momentum(1), steepest(), fixed_step(size))`."""
+    """Applies `updates` in order. MI-FGSM's rule is `chain(momentum(1), fixed_step(size))`."""
 
     def apply(direction: tf.Tensor, states: Any, step: Step) -> tuple[tf.Tensor, Any]:
         new_states = []
@@ -77,20 +77,17 @@ def desaturate(amount: float) -> Update:
     return _stateless(apply) if amount else chain()
 
 
-def steepest() -> Update:
-    """The threat's best step of size 1: the sign in an L-inf ball, and the direction over its length in an L2 ball."""
-    return _stateless(lambda direction, step: step.allowed.threat.steepest(direction))
-
-
 def fixed_step(size: float) -> Update:
-    """Scales by `size`, in the input's units."""
-    return _stateless(lambda direction, step: size * direction)
+    """The threat's best step of this size: along the sign in an L-inf ball, and along the direction in an L2 ball."""
+    return _stateless(
+        lambda direction, step: step.allowed.step(step.x, direction, tf.zeros_like(step.allowed.epsilon) + size)
+    )
 
 
 def relative_step(first: float, last: float) -> Update:
-    """Scales by a share of each example's epsilon that moves in a line from `first` to `last`."""
+    """The same, with a size that is a share of each example's epsilon, and moves in a line from `first` to `last`."""
 
     def apply(direction: tf.Tensor, step: Step) -> tf.Tensor:
-        return direction * expand_like(step.allowed.epsilon * (first + (last - first) * step.progress), direction)
+        return step.allowed.step(step.x, direction, step.allowed.epsilon * (first + (last - first) * step.progress))
 
     return _stateless(apply)

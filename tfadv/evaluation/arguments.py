@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfadv import data as datasets
 from tfadv import tasks, threats, zoo
 from tfadv.attacks import catalogue
+from tfadv.attacks.apgd import Square
 from tfadv.attacks.base import Attack
 from tfadv.attacks.houdini import Houdini
 from tfadv.attacks.noise import Noise
@@ -19,10 +20,11 @@ from tfadv.attacks.restart import Restart
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.core.arguments import amount
 from tfadv.engine import hardware
-from tfadv.evaluation.effort import CURVE_SHARES, Effort
+from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.fallbacks import plan_fallbacks
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel, unused
 from tfadv.evaluation.scoring import Scorer
+from tfadv.evaluation.search.transformations import search_transformations
 from tfadv.evaluation.tabular.rows import Table
 from tfadv.evaluation.windows import Window
 from tfadv.tasks import Task
@@ -34,6 +36,7 @@ from tfadv.zoo.loading import load_model
 
 DEFAULT_SET = "default"
 _TABLE_BATCH = 2048
+_BOX_SHARE = 0.8  # The search for a transformation gets this share of the calls, and the curve gets the rest.
 _DEFAULT_TITLES = ("Houdini", "search")
 
 
@@ -128,10 +131,15 @@ def read_threat(threat: Any, epsilon: Any, norm: Any, attacks: Mapping[Any, Any]
         given = threats.resolve(threat, epsilon, norm)
         layers = [given if isinstance(attack, str) else attack.threat for attack in attacks.values()]
     own = max((one for one in layers if one.name == layers[0].name), key=lambda one: one.epsilon)
+    if any(one.transformation for one in layers) and list(attacks.values()) != [DEFAULT_SET]:
+        raise ValueError("A threat that transforms the image has its own search. Give it as threat=, without attacks=.")
     if threat is not None:
         stated: dict[str, Any] = {"threat": (threats.resolve(threat, epsilon, norm).describe(), own.describe())}
     else:
-        stated = {"epsilon": (epsilon, own.epsilon), "norm": (norm and threats.resolve(None, 0, norm).name, own.name)}
+        stated = {
+            "epsilon": (epsilon, own.epsilon),
+            "norm": (None if norm is None else threats.resolve(None, 0, norm).name, own.name),
+        }
     for name, (value, theirs) in stated.items():
         if value is not None and value != theirs:
             raise ValueError(f"{name}={value} differs from the attacks' own, {theirs}. Leave it out.")
@@ -249,6 +257,10 @@ class Planner:
         """`shares` says whether other models are scored on the evaluated one's adversarial inputs."""
         shares &= role == "model"
         scorer = Scorer(victim, self.task, batch_size=self._batch_size)
+        if self.threat.transformation:
+            search_layer = Square(victim, self.task, steps=int(_BOX_SHARE * self.effort.calls), **self._settings)
+            only = self._planned("search", search_layer, scorer, is_shared=shares, search=search_transformations)
+            return ScoredModel(role, name, scorer, [] if role == "other" else [only])
         attacks = self._default_set(scorer, shares) if has_default_set and role != "other" else []
         search = attacks[-1] if attacks else None
         for title, layer in own.items():
@@ -294,8 +306,10 @@ class Planner:
     def _curve(self, curve: Any, by_default: bool, grid: float | None) -> list[float]:
         epsilon = self._usable(self.threat).epsilon
         if curve is None:
-            budgets = [epsilon * share for share in CURVE_SHARES if by_default]
-            budgets = [budget // grid * grid for budget in budgets] if grid else budgets
+            budgets = [float(self.threat.usable(epsilon * share)) for share in self.threat.curve_shares if by_default]
+            budgets = (
+                [budget // grid * grid for budget in budgets] if grid and self.threat.is_in_input_units else budgets
+            )
         else:
             given = (amount("A point of the curve", value, self.threat.epsilon) for value in np.ravel(curve).tolist())
             budgets = [self._usable(self.threat.with_epsilon(budget)).epsilon for budget in given]

@@ -217,8 +217,8 @@ CHECKS = (
         "A gradient-free search improves on the gradient attack",
     ),
 )
-# A search without gradients runs on every table, so only what no search makes up for is checked there.
-CHECKS_ON_A_TABLE = tuple(check for check in CHECKS if check.remedy)
+# Tables and transformations always get a search without gradients, so only what none makes up for is checked there.
+CHECKS_WITHOUT_GRADIENTS = tuple(check for check in CHECKS if check.remedy)
 CHECKS_AFTER_FALLBACK = (
     Check(
         "fallback",
@@ -240,9 +240,11 @@ CHECKS_AFTER_FALLBACK = (
 def run_checks(findings: Findings) -> None:
     """Runs the checks in turn. A failure starts the fallback attacks, and ends the list if all survivors get them."""
     if findings.model.fallbacks is None:
+        for check in CHECKS_WITHOUT_GRADIENTS if findings.plan.threat.transformation else ():
+            _note(findings, check)
         return
     needed_fallbacks = False
-    for check in CHECKS_ON_A_TABLE if findings.plan.table else CHECKS:
+    for check in CHECKS_WITHOUT_GRADIENTS if findings.plan.table else CHECKS:
         if _note(findings, check):
             needed_fallbacks, suspects = True, check.suspects(findings)
             covers_all = len(suspects) == len(findings.survivors)

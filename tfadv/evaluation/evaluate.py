@@ -144,6 +144,8 @@ def evaluate(
     if (first := next(all_windows, None)) is None:
         raise ValueError("There are no examples to evaluate.")
     threat.check_shape(tf.TensorShape([None, *first.inputs[0].shape]))
+    if threat.transformation and (task.audio or region is not None or lengths is not None):
+        raise ValueError(f"{type(threat).__name__} applies to whole images, so not to audio, and takes no region.")
     if table is None and threat.columns and first.inputs[0].ndim == 1:
         table = Table(threat.columns, threat.columns)
     with _counting(victim, max_queries):

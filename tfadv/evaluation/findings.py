@@ -127,12 +127,17 @@ class Findings:
 
     def can_worsen(self, name: str) -> bool:
         """Whether some example is not yet at its worst in this metric of `worst_in`."""
-        damage = self.worst_in[name].damages[:, self.model.scorer.metrics.index(name)]
-        return bool(np.any(damage < (0 if self.task.higher_is_better else np.inf)))
+        return bool(self._survives_in(name).any())
+
+    def survives_within(self, budget: float) -> np.ndarray:
+        """Whether each example can still get worse within this budget. At the full one, any reported metric counts."""
+        others = map(self._survives_in, self.worst_in if budget == self.plan.epsilon else ())
+        return np.any([self.worst_at[budget].survives, *others], 0)
 
     def scaled(self, scores: Scores, budget: Any) -> dict[int, np.ndarray]:
         """Those versions by row, with their changes scaled to the budget, which may have one value for each row."""
         shares = np.broadcast_to(budget, len(self.window))[scores.rows] / np.maximum(self._sizes(scores), 1e-30)
+        shares = shares if self.plan.threat.is_in_input_units else np.ones_like(shares)
         pairs = zip(scores.rows, scores.x, shares.astype("f"), strict=True)
         return {
             row: (clean := self.window.inputs[row].astype("f")) + share * (x.astype("f") - clean)
@@ -142,18 +147,21 @@ class Findings:
     def count(self, section: str, name: str, field: str, amount: float) -> None:
         self.arrays[section, name, field].append(float(amount))
 
-    def score(self, rows: np.ndarray, inputs: Any = None) -> Scores:
-        """For a random model, versions are ranked by the mean of eight draws, and reported by a ninth."""
+    def score(self, rows: np.ndarray, inputs: Any = None, how: Any = None) -> Scores:
+        """For a random model, versions are ranked by the mean of eight draws, and reported by a ninth.
+
+        `inputs` and `how` are the fields `x` and `how` of the versions, by row.
+        """
         if not (can_pay := self.queries_left[rows] >= self.draws).all():  # The others count as unchanged.
             return (
-                self.clean.replacing(self.score(rows[can_pay], inputs)).take(rows)
+                self.clean.replacing(self.score(rows[can_pay], inputs, how)).take(rows)
                 if can_pay.any()
                 else self.clean.take(rows)
             )
-        scores = self._score_once(rows, inputs)
+        scores = self._score_once(rows, inputs, how)
         if not self.is_random:
             return scores
-        draws = [self._score_once(rows, inputs) for _ in range(_DRAWS)]
+        draws = [self._score_once(rows, inputs, how) for _ in range(_DRAWS)]
         names = "damage", "margin", "damages", "leads"
         means = {name: np.mean([getattr(one, name) for one in draws], 0) for name in names}
         return scores._replace(**means, survives=np.any([one.survives for one in draws], 0))
@@ -169,17 +177,17 @@ class Findings:
             return
         size = known.x[0].size
         known = known.take(np.s_[: max(_ASKED_AGAIN_VALUES // size, 4)])
-        inputs = dict(zip(known.rows, known.x, strict=True))
+        inputs, how = _by_row(known)
         # Batches of examples with similar margins have statistics that differ from those of a mixed batch.
         rows, batch_size = known.rows[np.argsort(known.margin)], min(self.model.scorer.batch_size, len(known.rows))
         batch_size = max(batch_size // 8, 1) if batch_size > 1 else 2
         # A few small examples are asked about several times, so that rare luck shows too.
         passes = np.clip(min(128 // len(rows), _ASKED_AGAIN_VALUES // (64 * size * len(rows))), 1, 4)
-        again = [self._score_once(rows, inputs, batch_size) for _ in range(passes)]
+        again = [self._score_once(rows, inputs, how, batch_size) for _ in range(passes)]
         if all(_same(known, one, _SAME_BATCH_TOLERANCE) for one in again):
             return
-        again.append(self._score_once(rows, inputs, batch_size))
-        usual = [self._score_once(known.rows, inputs) for _ in range(2)]
+        again.append(self._score_once(rows, inputs, how, batch_size))
+        usual = [self._score_once(known.rows, inputs, how) for _ in range(2)]
         if all(_same(first, one, _SAME_BATCH_TOLERANCE) for first, *rest in (again, usual) for one in rest):
             self.depends_on_batch |= not _same(known, again[0], _OTHER_BATCH_TOLERANCE)
         else:
@@ -332,12 +340,21 @@ class Findings:
         """Turns damage back into the metric's value."""
         return (-damage if self.task.higher_is_better else damage) + 0.0  # The sum makes -0.0 print as 0.0.
 
-    def _score_once(self, rows: np.ndarray, inputs: Any, batch_size: int | None = None) -> Scores:
+    def _survives_in(self, name: str) -> np.ndarray:
+        damage = self.worst_in[name].damages[:, self.model.scorer.metrics.index(name)]
+        return damage < (0 if self.task.higher_is_better else np.inf)
+
+    def _score_once(self, rows: np.ndarray, inputs: Any, how: Any = None, batch_size: int | None = None) -> Scores:
         self.queries[rows] += 1
-        return self.model.scorer.score(self.window.stacks(rows, batch_size or self.model.scorer.batch_size, inputs))
+        scorer, examples = self.model.scorer, self.window.examples
+        labels = how and {row: (how[row] or examples[row]).label for row in rows}
+        scores = scorer.score(self.window.stacks(rows, batch_size or scorer.batch_size, inputs, labels))
+        return scores._replace(how=np.fromiter(map(how.get, scores.rows), object, len(rows))) if how else scores
 
     def _sizes(self, scores: Scores) -> np.ndarray:
         """The size of each version's change, as the report's threat measures it."""
+        if threat := self.plan.threat.transformation:
+            return np.array([float(threat.strength(how.settings)) if how else 0.0 for how in scores.how])
         sizes = np.zeros(len(self.window))
         for stack in self.window.stacks(scores.rows):
             attacked = np.stack(list(scores.x[np.searchsorted(scores.rows, stack.rows)]))
@@ -347,7 +364,7 @@ class Findings:
 
     def _receive(self, attack: PlannedAttack, made: Scores) -> None:
         """Scores inputs that were made for the evaluated model."""
-        scores = self.score(made.rows, dict(zip(made.rows, made.x, strict=True)))
+        scores = self.score(made.rows, *_by_row(made))
         self.keep(scores, attack, self.plan.budget(attack))
         self.worst_by["transfer"] = self.worst
         self.arrays["received", attack.name, "statistics"] = self.clean.replacing(scores).statistics
@@ -368,6 +385,10 @@ class Findings:
                 sizes["ssim"] = perceptibility.ssim(stack.x[few], attacked[few], value_range=value_range)
             for field, values in sizes.items():
                 self.arrays["attack", name, field] += values.tolist()
+
+
+def _by_row(scores: Scores) -> tuple[dict[int, Any], ...]:
+    return tuple(dict(zip(scores.rows, part, strict=True)) for part in (scores.x, scores.how))
 
 
 def _same(first: Scores, second: Scores, tolerance: float) -> bool:

@@ -24,6 +24,7 @@ from tfadv.tasks import Task
 from tfadv.threats import Threat
 from tfadv.victims.victim import Victim
 
+PLACES = "place search"  # This row of a report follows the default search, under a patch.
 _SAMPLES = 10  # An adaptive attack on a random model averages this many gradients on each step.
 
 
@@ -66,6 +67,7 @@ class PlannedAttack:
     search: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
+        self.graphs: dict[str, Any] = {}  # A `search` keeps its traces here, from one window to the next.
         self._copy = functools.cache(self._make_copy)
         self.is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
 
@@ -179,9 +181,8 @@ class PlannedAttack:
         outcome = Outcome.of(tf.convert_to_tensor(x[name] if name else x))
         allowed = layer.allowed(layer.read_batch(tf.constant(stack.x), **keywords))
         attacked = tf.cast(outcome.x, tf.float32)
-        if not tf.reduce_all(
-            largest(allowed.project(attacked) - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)
-        ):
+        nearest = allowed.snap(allowed.project(attacked)) if layer.threat.is_discrete else allowed.project(attacked)
+        if not tf.reduce_all(largest(nearest - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)):
             raise ValueError(f"The attack {self.name} returns inputs outside its budget, value range or region.")
         return outcome._replace(calls=outcome.calls + layer.steps)
 
@@ -258,6 +259,8 @@ class Plan:
 
     def usable(self, budgets: np.ndarray) -> np.ndarray:
         """The part of each budget that stored inputs can use."""
+        if not self.threat.is_in_input_units:
+            return np.array([self.threat.usable(budget) for budget in budgets.tolist()], float)
         if self.grid is None:
             return budgets
         whole = [self.threat.with_epsilon(budget / self.grid).for_integers().epsilon for budget in budgets.tolist()]

@@ -76,10 +76,11 @@ def about_example(findings: Findings, row: int) -> dict[str, Any]:
     """What the page and the index of saved examples say about a row."""
     example = findings.window.examples[row]
     clean, attacked = (float(findings.metric(scores.damage[row])) for scores in (findings.clean, findings.worst))
+    how, threat = findings.worst.how[row], findings.plan.threat.transformation
     return {
         "example": example.number,
         "name": example.name,
-        "attack": findings.found_by[row],
+        "attack": findings.found_by[row] + (f": {threat.caption(how.settings)}" if how and threat else ""),
         "clean": clean,
         "attacked": attacked,
     }
@@ -105,7 +106,7 @@ def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
     # Two steps on one example show an attack's own code, its source model and the task's terms.
     row = first.survivors[:1] if len(first.survivors) else rows[:1]
     for index, attack in enumerate(first.model.attacks):
-        if not (index and attack.follows_others):
+        if not (attack.search or (index and attack.follows_others)):
             (x,) = try_briefly(first, attack, row, attack.threat.epsilon, min(attack.layer.steps, 2)).x
             answers.append(x.ravel()[:: 1 + x.size // _PROBED_VALUES])
     return answers

@@ -7,10 +7,11 @@ import numpy as np
 
 from tfadv.evaluation import checks
 from tfadv.evaluation.findings import Findings
-from tfadv.evaluation.plan import PlannedAttack, ScoredModel
+from tfadv.evaluation.plan import PLACES, PlannedAttack, ScoredModel
 from tfadv.evaluation.search import run_search, search_for
 from tfadv.evaluation.search.columns import drop_needless_changes
 from tfadv.evaluation.search.distances import Distances
+from tfadv.evaluation.search.places import search_places
 
 # Of an effort's calls, the search leaves these shares for the checks, and for each example that the curve will need.
 _CHECKS_SHARE, _CURVE_SHARE = 0.08, 0.45
@@ -25,6 +26,7 @@ def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
     for findings in (evaluated, *others):
         _run_attacks(findings, others if findings is evaluated else ())
         checks.run_checks(findings)
+        _try_places(findings)
         _attack_other_metrics(findings)
     _trace_curve(evaluated)
     if evaluated.plan.table:
@@ -39,7 +41,7 @@ def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
         elif attack.follows_tables:
             findings.attack(attack, findings.survivors, run=search_for(findings, attack).open)
         else:
-            needs_all = attack.is_shared or attack.access == "transfer" or findings.plan.asked_metrics
+            needs_all = attack.is_shared or attack.access == "transfer" or findings.plan.asked_metrics or attack.search
             rows = findings.window.rows if needs_all else np.flatnonzero(findings.clean.survives)
             with findings.on_top():
                 findings.attack(attack, rows, others if attack.is_shared else ())
@@ -64,6 +66,15 @@ def _searching_attack(model: ScoredModel, findings: Findings) -> PlannedAttack |
     was_needed = any(attack.adaptive and not attack.is_cut for attack in findings.used_fallbacks)
     attack = model.fallbacks.adaptive if model.fallbacks and was_needed else model.search
     return None if attack is None or attack.is_cut else attack
+
+
+def _try_places(findings: Findings) -> None:
+    plan, attack = findings.plan, _searching_attack(findings.model, findings)
+    if attack and plan.effort.places and min(plan.threat.rectangle(plan.epsilon) or [0]):
+        with findings.on_top():
+            findings.attack(
+                attack.renamed(PLACES), findings.survivors, run=lambda rows: search_places(findings, attack, rows)
+            )
 
 
 def _attack_other_metrics(findings: Findings) -> None:
@@ -114,6 +125,12 @@ def _trace_curve(findings: Findings) -> None:
 def _other_attacks_within(findings: Findings, harmed: np.ndarray, budget: float) -> None:
     """The user's attacks run on the user's curve, and a search without gradients runs wherever it was needed."""
     plan, used = findings.plan, findings.used_fallbacks
+    if threat := plan.threat.transformation:
+        (attack,) = findings.model.attacks
+        calls = attack.layer.steps if plan.has_own_curve else plan.effort.calls // 12
+        if not threat.listed():  # Listed settings have all been tried.
+            findings.trial(attack, np.flatnonzero(harmed), budget, calls)
+        return
     own = [one for one in findings.model.attacks if one.threat.name == plan.threat.name and one.threat.epsilon > budget]
     for attack in (*own, *used) if plan.has_own_curve else used:
         if not attack.follows_tables and len(rows := np.flatnonzero(harmed & findings.worst_at[budget].survives)):

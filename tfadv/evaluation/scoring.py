@@ -17,6 +17,13 @@ from tfadv.victims.graph.cuts import has_cut
 from tfadv.victims.victim import Victim
 
 
+class Transformed(NamedTuple):
+    """How a version came about under a threat that transforms the image, and the label that is true of it."""
+
+    label: np.ndarray
+    settings: np.ndarray
+
+
 class Scores(NamedTuple):
     """One version of each of some examples, and what the model makes of it.
 
@@ -27,6 +34,7 @@ class Scores(NamedTuple):
         margin: the task's smooth measure of how near the model is to failing.
         damages: the damage in each of the scorer's `metrics`.
         leads: the task's, if its examples are right or wrong, or its error is two-sided.
+        how: a `Transformed` for each version that is one, and else `None`.
     """
 
     rows: np.ndarray
@@ -38,6 +46,7 @@ class Scores(NamedTuple):
     margin: np.ndarray
     damages: np.ndarray
     leads: np.ndarray
+    how: np.ndarray
 
     def take(self, chosen: Any) -> "Scores":
         return Scores(*(part[chosen] for part in self))
@@ -114,7 +123,7 @@ class Scorer:
         for stack in stacks:
             batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others
             answers, *results = (result.numpy() for result in self._graph(*batch, revision=revision))
-            parts.append((stack.rows, _objects(stack.x), _objects(answers), *results))
+            parts.append((stack.rows, _objects(stack.x), _objects(answers), *results, np.full(len(answers), None)))
         scores = Scores(*map(np.concatenate, zip(*parts, strict=True)))
         return scores.take(np.argsort(scores.rows))
 

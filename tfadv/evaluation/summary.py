@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfadv.evaluation.checks import CHECKS, CHECKS_AFTER_FALLBACK
-from tfadv.evaluation.plan import Plan, PlannedAttack
+from tfadv.evaluation.plan import PLACES, Plan, PlannedAttack
 from tfadv.evaluation.resume import Record
 from tfadv.evaluation.windows import Window
 from tfadv.report import verdict
@@ -50,6 +50,8 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "classes": model.classes(class_names),
         "class_count": None if reveals == "labels" else plan.task.class_count(model.statistics("clean", "")),
         "columns": model.columns(),
+        "allowed": plan.threat.explain(),
+        "corruptions": model.listed(),
         "exhaustive": model.was_exhaustive(),
         "grey_level": _grey_level(plan, first_window.inputs[0]),
         "defenses": [other.as_defense() for other in others if other.model.role == "defense"],
@@ -110,7 +112,8 @@ class _ModelSummary:
         return round(self._values(section, name, field).sum())
 
     def attacks(self) -> list[PlannedAttack]:
-        used = [attack for attack in self.model.fallbacks or () if self.total("attack", attack.name, "examples")]
+        later = [*(self.model.fallbacks or ()), *([self.model.search.renamed(PLACES)] if self.model.search else [])]
+        used = [attack for attack in later if self.total("attack", attack.name, "examples")]
         return [*self.model.attacks, *used]
 
     def worst(self, budget: float) -> Estimates:
@@ -120,7 +123,8 @@ class _ModelSummary:
         columns += [("attack", attack.name) for attack in self.attacks() if plan.budget(attack) <= budget]
         columns += [("worst in", name) for name in self.metrics[1:] if budget == plan.epsilon]
         columns += [("received", name) for name in self._received()]
-        return self._worst_of([self.estimate(*column) for column in columns])
+        listed = [one["metrics"] for one in self.listed() if one["severity"] <= budget]
+        return self._worst_of([*(self.estimate(*column) for column in columns), *listed])
 
     def late_gain(self) -> float | None:
         """By how much the last third of the search's calls changed the examples' mean metric."""
@@ -182,6 +186,9 @@ class _ModelSummary:
             return "inconclusive"
         if self.was_exhaustive() and not failed:
             return "measured"
+        if threat := self._plan.threat.transformation:  # Gradients are not needed here, but a search needs scores.
+            is_blind = self.model.scorer.victim.reveals == "labels" and not threat.listed()
+            return "upper bound" if is_blind or failed else "measured"
         with_gradients = [self.attack(attack) for attack in self.attacks() if attack.access == "gradients"]
         got_gradients = any(attack["metrics"] for attack in with_gradients)
         worst = self.worst(self._plan.epsilon)[self.metrics[0]]["value"]
@@ -208,6 +215,16 @@ class _ModelSummary:
         return [
             {"name": rule.title, "allowed": rule.describe(self._plan.epsilon), "used": int(count), "harmed": harmed}
             for rule, count in zip(table.rules, used.sum(0), strict=True)
+        ]
+
+    def listed(self) -> list[dict[str, Any]]:
+        """The metrics under each of the threat's settings, if it lists them."""
+        if (threat := self._plan.threat.transformation) is None:
+            return []
+        return [
+            {"kind": kind, "severity": strength, "metrics": self.estimate("listed", f"{kind} {strength:g}")}
+            for kind, settings in threat.listed().items()
+            for strength in threat.strength(settings).tolist()
         ]
 
     def classes(self, names: Sequence[str] | None) -> list[dict[str, Any]]:

@@ -76,8 +76,10 @@ class Window:
         """The examples' digests in a row, so that the digest of all data does not depend on where windows end."""
         return b"".join(example.digest() for example in self.examples)
 
-    def stacks(self, rows: Iterable[int], size: int | None = None, inputs: Any = None) -> Iterator[Stack]:
-        """Groups those rows by shape, at most `size` together. `inputs` replace the clean ones, and go by row."""
+    def stacks(
+        self, rows: Iterable[int], size: int | None = None, inputs: Any = None, labels: Any = None
+    ) -> Iterator[Stack]:
+        """Groups those rows by shape, at most `size` together. `inputs` and `labels`, by row, replace their own."""
         groups: dict[Any, list[int]] = {}
         for row in rows:
             groups.setdefault(self._shapes[row], []).append(row)
@@ -87,7 +89,7 @@ class Window:
                 yield Stack(
                     chosen,
                     np.stack([(self.inputs if inputs is None else inputs)[row] for row in chosen]),
-                    self._task.stack_labels([one.label for one in examples]),
+                    self._task.stack_labels([labels[row] if labels else self.examples[row].label for row in chosen]),
                     {name: _stacked([one.others[name] for one in examples]) for name in examples[0].others},
                     None if examples[0].region is None else np.stack([one.region for one in examples]),
                 )

@@ -32,7 +32,7 @@ def whole(results: Results, gallery: Sequence[dict[str, Any]]) -> str:
     """The text of `index.html`."""
     harm = 1 if results["higher_is_better"] else -1
     classes = sorted(results["classes"], key=lambda one: harm * (one["worst_case"] - one["clean"]))
-    later = (tables.columns, tables.defenses, tables.transfer, tables.checks, tables.perceptibility)
+    later = (tables.columns, tables.corruptions, tables.defenses, tables.transfer, tables.checks, tables.perceptibility)
     return (
         _templates()
         .get_template("report.html")

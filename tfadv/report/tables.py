@@ -74,6 +74,14 @@ def columns(results: Results) -> Table:
     return Table("Columns that the attack used", ["column", "allowed", "harmed rows"], rows, note)
 
 
+def corruptions(results: Results) -> Table:
+    rows: dict[str, list[str]] = {}
+    for one in results.get("corruptions", ()):
+        rows.setdefault(one["kind"], [one["kind"]]).append(amount(results, one["metrics"][results["metric"]]["value"]))
+    header = ["kind", *(f"severity {number}" for number in range(1, max(map(len, rows.values()), default=0)))]
+    return Table(f"Corruptions, {title(results['metric'])}", header, list(rows.values()))
+
+
 def curve(results: Results) -> Table:
     rows = [[f"{point['epsilon']:.4g}", interval(results, point)] for point in results["curve"]]
     steps = results["curve_steps"]
@@ -146,5 +154,5 @@ def perceptibility(results: Results) -> Table:
 
 def overview(results: Results) -> list[Table]:
     """The tables that have something to show, for the terminal and notebooks."""
-    makers = attacks, columns, *[curve] * (len(results["curve"]) > 2), defenses, transfer, checks
+    makers = attacks, columns, corruptions, *[curve] * (len(results["curve"]) > 2), defenses, transfer, checks
     return [table for table in (make(results) for make in makers) if table.rows]

@@ -63,6 +63,8 @@ def sentences(results: Results) -> list[str]:
     worst = _estimate(results, "worst_case")
     spread = f"{amount(results, worst['low'])} to {amount(results, worst['high'])}"
     found = [f"That is the worst case over {results['examples']:,} examples; its 95% interval runs from {spread}."]
+    if allowed := results.get("allowed"):
+        found.append(f"The attacker could {allowed}; the figure says nothing about other threats.")
     if not _no_gradients(results):  # Such a model fails the checks on gradients, which tells nothing new.
         found += [f"{check['text']}." for check in results["checks"] if not check["passed"]]
     found += filter(
@@ -229,7 +231,7 @@ def _tiny_budget(results: Results) -> str | None:
 
 
 def _rounded_budget(results: Results) -> str | None:
-    asked = results["settings"].get("threat", results)["epsilon"]
+    asked = results["settings"].get("threat", results).get("epsilon", results["epsilon"])
     if abs(asked - results["epsilon"]) < 1e-5:
         return None
     return f"Integers change by whole numbers, so the epsilon of {asked:g} allows {results['epsilon']:g}."

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfadv.tasks import choices
 from tfadv.tasks.drawing import Names
 from tfadv.tasks.intervals import bootstrap
+from tfadv.threats.images import Warp
 from tfadv.victims.graph.logits import Model
 
 # These are values of `Task.relative_sigma`. Where many units compete, a narrow one keeps to those that can be won.
@@ -112,6 +113,12 @@ class Task(abc.ABC):
     def stack_labels(self, labels: list[Any]) -> tf.Tensor:
         """Makes a batch of what `check_label` returned."""
         return tf.convert_to_tensor(labels if self.audio else np.stack(labels))
+
+    def move_labels(self, labels: tf.Tensor, warp: Warp) -> tf.Tensor:
+        """Users' labels, in the same shape and dtype, for images that `threats.Spatial` has moved."""
+        raise ValueError(
+            f"{type(self).__name__} must define move_labels for this threat, or set spatial_labels = False."
+        )
 
     def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
         """The labels that an export takes, given a batch from `predict`."""

@@ -15,6 +15,7 @@ from tfadv.tasks.average_precision import PER_CLASS, THRESHOLDS
 from tfadv.tasks.base import Task, Terms, attacked_first, check_metric
 from tfadv.tasks.boxes import Candidates, Detections, Truths, front, pick, resized
 from tfadv.tasks.choices import IMPOSSIBLE
+from tfadv.threats.images import Warp
 from tfadv.victims.graph.box_logits import box_logits
 from tfadv.victims.graph.logits import Model
 
@@ -158,6 +159,16 @@ class Detection(Task):
         real = (classes >= 0) & (rank < PER_CLASS)
         self._check_room(real, "detections")
         return Detections(*pick((boxes, tf.where(real, classes, -1), scores), front(real)))
+
+    def move_labels(self, labels: tf.Tensor, warp: Warp) -> tf.Tensor:
+        """A box becomes the one around its moved corners, cut to the image. One that mostly leaves is dropped."""
+        rows = tf.cast(labels, tf.float32)
+        corners = tf.stack([warp.points(tf.gather(rows, [x, y], axis=2)) for x in (0, 2) for y in (1, 3)])
+        low, high = tf.reduce_min(corners, 0), tf.reduce_max(corners, 0)
+        first, last = (tf.minimum(tf.nn.relu(end), warp.size) for end in (low, high))
+        stays = (tf.reduce_prod(last - first, -1) > tf.reduce_prod(high - low, -1) / 4) & (rows[..., 4] >= 0)
+        moved = tf.where(stays[..., None], tf.concat([first, last, rows[..., 4:]], -1), -1.0)
+        return tf.cast(tf.round(moved) if labels.dtype.is_integer else moved, labels.dtype)
 
     def predict(self, outputs: Candidates) -> tf.Tensor:
         """`(batch, max_boxes, 5)`: the boxes whose score reaches the threshold, the best first."""

@@ -14,6 +14,7 @@ from tfadv.core.tensors import axis_size, require
 from tfadv.tasks import drawing
 from tfadv.tasks.base import Task, Terms, shares
 from tfadv.tasks.choices import IMPOSSIBLE
+from tfadv.threats.images import Warp
 from tfadv.victims.graph.logits import Model, ranking_logits
 
 # These are the chains of joints in LSP, MPII and COCO, by the number of joints.
@@ -127,6 +128,15 @@ class Pose(Task):
 
     def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([*answers.shape[:-1], 3 if self.head else 4])
+
+    def move_labels(self, labels: tf.Tensor, warp: Warp) -> tf.Tensor:
+        """A joint that leaves the image is no longer visible."""
+        joints = tf.cast(labels, tf.float32)
+        places = warp.points(joints[..., :2])
+        is_inside = tf.reduce_all((places >= 0) & (places <= warp.size), -1, keepdims=True)
+        visibility, head_size = tf.where(is_inside, joints[..., 2:3], 0.0), joints[..., 3:] * warp.zoom[:, None, None]
+        moved = tf.concat([places, visibility, head_size], -1)
+        return tf.cast(tf.round(moved) if labels.dtype.is_integer else moved, labels.dtype)
 
     def predict(self, outputs: Heatmaps) -> tf.Tensor:
         places = tf.gather(outputs.centres, tf.argmax(outputs.scores, -1))

@@ -15,6 +15,7 @@ from tfadv.tasks import constants, drawing
 from tfadv.tasks.base import NARROW_SIGMA, Task, Terms, attacked_first, check_metric, resized_like
 from tfadv.tasks.choices import IMPOSSIBLE
 from tfadv.tasks.intervals import bootstrap, wilson
+from tfadv.threats.images import Warp
 from tfadv.victims.graph.logits import Model
 
 _ERRORS, _SHARES = ("mae", "rmse", "abs_rel"), ("delta1", "within")
@@ -105,6 +106,15 @@ class Regression(Task):
             labels = tf.reshape(labels, tf.shape(outputs))
         counts = tf.math.is_finite(labels) & (True if self.invalid is None else labels != self.invalid)
         return tf.where(counts, labels, np.nan)
+
+    def move_labels(self, labels: tf.Tensor, warp: Warp) -> tf.Tensor:
+        """A map moves, and what comes from outside the image does not count. Numbers and vectors stay."""
+        if labels.shape.rank < 3:
+            return labels
+        if self.invalid is None and not labels.dtype.is_floating:
+            raise ValueError("Maps of integers need Regression(invalid=) to mark what comes from outside the image.")
+        outside = np.nan if self.invalid is None else self.invalid
+        return tf.cast(warp.images(tf.cast(labels, tf.float32), outside, nearest=True), labels.dtype)
 
     def predict(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs

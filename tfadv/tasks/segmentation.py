@@ -23,6 +23,7 @@ from tfadv.tasks.base import (
     without_defaults,
 )
 from tfadv.tasks.intervals import bootstrap
+from tfadv.threats.images import Warp
 from tfadv.victims.graph.logits import Model, binary_logits, class_logits
 
 # The terms take a class's Dice to be at least this, since false pixels still lower the Dice of the whole data set.
@@ -99,6 +100,14 @@ class Segmentation(Task):
 
     def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([None, None, None], answers.dtype)
+
+    def move_labels(self, labels: tf.Tensor, warp: Warp) -> tf.Tensor:
+        """What comes from outside the image is ignored if masks can say so, and is background otherwise."""
+        is_one_hot = labels.shape.rank == 4 and labels.shape[-1] != 1
+        outside = 0 if is_one_hot else (self.background or 0) if self.ignore_class is None else self.ignore_class
+        if labels.dtype.is_unsigned and not 0 <= outside <= labels.dtype.max:
+            raise ValueError(f"Masks of {labels.dtype.name} cannot hold ignore_class={outside}. Give them as int32.")
+        return tf.cast(warp.images(tf.cast(labels, tf.float32), outside, nearest=True), labels.dtype)
 
     def predict(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.argmax(outputs, -1, tf.int32)

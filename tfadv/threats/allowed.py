@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfadv.core.tensors import expand_like, take
 from tfadv.threats.base import Threat
 from tfadv.threats.ranges import Range
+from tfadv.threats.room import Position, Room
 
 # Up to this magnitude, float32 rounds a value by less than 0.00002. Beyond it, rounding can pass a budget noticeably.
 _FINE_UP_TO = 256
@@ -43,6 +44,12 @@ class AllowedSet:
             return ends
         return np.array([np.ceil(ends[0]), np.floor(ends[1])]).clip(float(self.dtype.min), float(self.dtype.max))
 
+    @property
+    def room(self) -> Room:
+        """How far each clean value can go down and up."""
+        ends = (end - self.clean for end in self.limits)
+        return Room(*(end if self.region is None else tf.where(self.region > 0, end, 0.0) for end in ends))
+
     def with_epsilon(self, epsilon: tf.Tensor) -> Self:
         return dataclasses.replace(self, epsilon=epsilon)
 
@@ -59,8 +66,8 @@ class AllowedSet:
         return change if self.region is None else change * self.region
 
     def project(self, x: tf.Tensor) -> tf.Tensor:
-        """An allowed point near `x`."""
-        x = self.clean + self.threat.project(self.restrict(x - self.clean), self.epsilon)
+        """A point near `x` that is allowed, or that `snap` will make so."""
+        x = self.clean + self.threat.keep_within(self.restrict(x - self.clean), self.epsilon, self.room)
         return self._clip(self.threat.confine(x, self.clean))
 
     def sample(self, keys: tf.Tensor) -> tf.Tensor:
@@ -70,7 +77,12 @@ class AllowedSet:
 
     def towards(self, direction: tf.Tensor, share: float = 1.0) -> tf.Tensor:
         """The point that lies this share of epsilon along `direction`."""
-        return self.shifted(share * self.threat.steepest(self.restrict(tf.ensure_shape(direction, self.clean.shape))))
+        direction = self.restrict(tf.ensure_shape(direction, self.clean.shape))
+        return self.project(self.clean + self.step(self.clean, direction, share * self.epsilon))
+
+    def step(self, x: tf.Tensor, gradient: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        """The threat's best move from `x` along `gradient`. `length` has one value for each example."""
+        return self.threat.step(gradient, length, Position(x - self.clean, self.epsilon, self.room))
 
     def shifted(self, change: tf.Tensor) -> tf.Tensor:
         """Scales `change` by epsilon, adds it to the clean input, and projects."""

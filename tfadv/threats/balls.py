@@ -11,7 +11,7 @@ from tfadv.core.tensors import choose, divide_by, example_axes, expand_like, lar
 from tfadv.threats.base import Threat
 
 
-class _Ball(Threat):
+class Ball(Threat):
     """A threat that `epsilon=` and `norm=` can name."""
 
     norm: ClassVar[str]
@@ -33,11 +33,11 @@ class _Ball(Threat):
     @property
     def _is_built_in(self) -> bool:
         """A user's subclass allows other changes, so it must not be saved or reported as the plain ball."""
-        return type(self) in (Linf, L2)
+        return type(self).__module__.startswith("tfadv.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Linf(_Ball):
+class Linf(Ball):
     """Each value may change by at most `epsilon`."""
 
     norm, title = "inf", "L-inf"
@@ -74,6 +74,10 @@ class Linf(_Ball):
         return 1.1 * tf.tanh(raw)  # With this factor, tanh reaches the edge of the budget while it still has a slope.
 
     @override
+    def explain(self) -> str:
+        return f"change every value by up to {self.epsilon:.4g}" if self._is_built_in else super().explain()
+
+    @override
     def for_integers(self) -> Self:
         # The small sum keeps a product such as 8 / 255 * 255 at 8. An epsilon below 1 is refused later.
         return self.with_epsilon(math.floor(self.epsilon + 1e-6) or self.epsilon)
@@ -91,7 +95,7 @@ class Linf(_Ball):
 
 
 @dataclasses.dataclass(frozen=True)
-class L2(_Ball):
+class L2(Ball):
     """An example's whole change may have a length of at most `epsilon`."""
 
     norm, title = "2", "L2"
@@ -113,15 +117,11 @@ class L2(_Ball):
         return unit_length(raw)
 
     @override
+    def explain(self) -> str:
+        return f"add a change whose length is up to {self.epsilon:.4g}" if self._is_built_in else super().explain()
+
+    @override
     def sample(self, keys: tf.Tensor, free: tf.Tensor) -> tf.Tensor:
         direction = unit_length(free * randomness.normal(keys, 0, tf.shape(free)[1:]))
         dimensions = tf.reduce_sum(free, example_axes(free))
         return direction * expand_like(randomness.uniform(keys, -1, []) ** (1 / dimensions), direction)
-
-
-def ball(norm: Any) -> type[Threat]:
-    """The ball that the argument `norm` names."""
-    found = {"inf": Linf, "linf": Linf, "2": L2, "2.0": L2, "l2": L2}.get(str(norm).lower())
-    if found is None:
-        raise ValueError(f'norm must be "inf" or 2, not {norm!r}.')
-    return found

@@ -1,9 +1,10 @@
 """The interface of a threat."""
 
 import abc
+import copy
 import dataclasses
 import hashlib
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -11,6 +12,10 @@ import tensorflow as tf
 
 from tfadv.core import arguments, randomness
 from tfadv.core.tensors import divide_by, expand_like
+from tfadv.threats.room import Position, Room
+
+if TYPE_CHECKING:
+    from tfadv.threats.transformation import Transformation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +37,12 @@ class Threat(abc.ABC):
     needs_value_range: ClassVar[bool] = True
     # This is true if `discretise` changes some values, which must then not be nudged when a gradient is taken.
     is_discrete: ClassVar[bool] = False
+    # This is false if epsilon counts something else, such as pixels. A smaller change is then no fainter one.
+    is_in_input_units: ClassVar[bool] = True
+    # This is true if places in the image move, so that masks, keypoints and boxes must move too.
+    moves_labels: ClassVar[bool] = False
+    # The default curve is taken at these shares of epsilon.
+    curve_shares: ClassVar[tuple[float, ...]] = (1 / 8, 1 / 4, 1 / 2)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "epsilon", arguments.amount("epsilon", self.epsilon))
@@ -52,6 +63,18 @@ class Threat(abc.ABC):
         """A random change of size at most 1. `free` is 1 for each value that may change, and 0 for the others."""
         noise = free * (2 * randomness.uniform(keys, 0, tf.shape(free)[1:]) - 1)
         return divide_by(noise, self.size(noise))
+
+    def step(self, gradient: tf.Tensor, length: tf.Tensor, at: Position) -> tf.Tensor:
+        """What one step adds to the change. `length` has one value for each example, in the units of epsilon."""
+        return expand_like(length, gradient) * self.steepest(gradient)
+
+    def keep_within(self, change: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
+        """The change that an attack goes on from. By default it is the projection, which needs no `room`."""
+        return self.project(change, epsilon)
+
+    def spread(self, shape: tuple[int, ...], width: float) -> np.ndarray:
+        """How far each value moves in a random start, for each unit of epsilon. `width` is the value range's."""
+        return np.abs(self.steepest(tf.ones((1, *shape)))[0])
 
     def confine(self, x: tf.Tensor, clean: tf.Tensor) -> tf.Tensor:
         """Applies the limits that are on the values themselves, and not on their change. It follows `project`."""
@@ -87,6 +110,10 @@ class Threat(abc.ABC):
         """The same threat with the epsilon that integer inputs can really use, which a report then states."""
         return self
 
+    def usable(self, epsilon: float) -> float:
+        """The part of a budget that can be used, where that is not in the input's units: 2 of 2.5 pixels."""
+        return epsilon
+
     def check_epsilon(self, epsilon: tf.Tensor, width: float) -> None:  # noqa: B027 (most threats check nothing)
         """Refuses budgets that cannot be meant for a value range of this width."""
 
@@ -99,6 +126,15 @@ class Threat(abc.ABC):
         return ()
 
     @property
+    def transformation(self) -> "Transformation | None":
+        """The threat itself, if it transforms the image and adds no change to it."""
+        return None
+
+    def rectangle(self, epsilon: float) -> tuple[int, int] | None:
+        """The height and the width within which a change must lie, if there are such. Many places are then tried."""
+        return None
+
+    @property
     def name(self) -> str:
         """What `results.json` stores as the `norm`. Only results with the same name and epsilon can be compared."""
         settings = ", ".join(f"{key}={_short(value)}" for key, value in self.get_config().items() if key != "epsilon")
@@ -108,8 +144,16 @@ class Threat(abc.ABC):
         """The threat and its budget in a few words, which follow "Within" in a report."""
         return f"{self.name} {self.epsilon:.4g}"
 
+    def explain(self) -> str:
+        """The same in plain words, which follow "The attacker could" in a report."""
+        return f"make any change within {self.describe()}"
+
     def with_epsilon(self, epsilon: float) -> Self:
-        return dataclasses.replace(self, epsilon=epsilon)
+        if self.__dataclass_params__.init:  # type: ignore[attr-defined]
+            return dataclasses.replace(self, epsilon=epsilon)
+        twin = copy.copy(self)  # A constructor of its own may take other arguments than the fields.
+        object.__setattr__(twin, "epsilon", arguments.amount("epsilon", epsilon))
+        return twin
 
     def as_arguments(self) -> dict[str, Any]:
         """The arguments that give an attack this threat, as its config stores them."""

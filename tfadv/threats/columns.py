@@ -1,6 +1,5 @@
 """The threat on a table: some columns may move a little, and some may take other values."""
 
-import copy
 import dataclasses
 import hashlib
 import math
@@ -168,10 +167,8 @@ class Columns(Threat):
         return "; ".join(f"{rule.title} {rule.describe(self.epsilon)}" for rule in self.rules)
 
     @override
-    def with_epsilon(self, epsilon: float) -> Self:
-        twin = copy.copy(self)
-        object.__setattr__(twin, "epsilon", arguments.amount("epsilon", epsilon))
-        return twin
+    def explain(self) -> str:
+        return "change the named columns as far as their rules allow, and no others"
 
     @override
     def get_config(self) -> dict[str, Any]:

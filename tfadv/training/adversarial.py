@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfadv.attacks.base import Attack
 from tfadv.attacks.pgd import PGD
 from tfadv.core import arguments
-from tfadv.core.tensors import expand_like
+from tfadv.core.tensors import expand_like, require
 from tfadv.tasks import Classification, Task, resolve
 from tfadv.training import replicas
 from tfadv.training.base import AttackModel
@@ -126,7 +126,8 @@ class AdversarialTraining(AttackModel):
             share = tf.minimum(tf.cast(self.optimizer.iterations + 1, tf.float32) / self.warmup, 1)
             options["epsilon"] = share * self.attack.epsilon
         attack.steps, attack.epsilon, attack.seed = self.attack.steps, self.attack.epsilon, self.attack.seed
-        adversarial = self._perturb(attack, x, y if attack is self.attack else None, **options)
+        adversarial, moved = self._perturb(attack, x, y if attack is self.attack else None, **options)
+        y = y if moved is None else moved
         with tf.GradientTape() as tape:
             if self.trades is None:
                 attacked = self(adversarial, training=True)
@@ -147,7 +148,7 @@ class AdversarialTraining(AttackModel):
     @override
     def test_step(self, data: Any) -> Any:
         x, y, weights, count = replicas.share(data)
-        adversarial = self._perturb(self.attack, x, y)
+        adversarial, y = self._perturb(self.attack, x, y)
         attacked = self(adversarial, training=False)
         loss = replicas.weigh(self.compute_loss(adversarial, y, attacked, weights, training=False), count, self.loss)
         return self._log(loss, count, adversarial, y, attacked, weights)
@@ -257,7 +258,8 @@ class AdversarialTraining(AttackModel):
             return y[names.index(output) if isinstance(output, str) else output or 0]
         return y
 
-    def _perturb(self, attack: Attack, x: Any, y: Any, **options: Any) -> Any:
+    def _perturb(self, attack: Attack, x: Any, y: Any, **options: Any) -> tuple[Any, Any]:
+        """The attacked inputs, and the labels that are true of them."""
         if not self.model.built:  # Weights cannot be made inside the attack's loop.
             self(x)
         if "epsilon" in options:  # The warm-up's budget may be less than 1, so integer inputs are attacked as floats.
@@ -266,9 +268,21 @@ class AdversarialTraining(AttackModel):
             options["epsilon"] = tf.maximum(options["epsilon"], min(grid, attack.epsilon))
         if self._task.audio:
             options["region"] = _unpadded(self._attacked(x))
+        if attack.threat.moves_labels and self._task.spatial_labels:
+            return self._move(attack, x, y, **options)
         if attack.victim and attack.victim.input:
-            return attack(x, self._labels(y), **options)
-        return self._on_attacked(x, lambda part: attack(part, self._labels(y), **options))
+            return attack(x, self._labels(y), **options), y
+        return self._on_attacked(x, lambda part: attack(part, self._labels(y), **options)), y
+
+    def _move(self, attack: Attack, x: Any, y: Any, **options: Any) -> tuple[Any, Any]:
+        if attack.task is None or tf.nest.is_nested(y):
+            raise ValueError("To move labels with the image, give one array of them, and an attack on the model.")
+        image, others = arguments.split_inputs(x, self._held.input, Victim(self.model).input_names)
+        outcome = attack.run(image, y, others=others, **options)
+        if self.loss is not None and y.dtype.is_floating:
+            message = "What comes from outside the image gets the label NaN. Compile without a loss, to use the task's."
+            require(~tf.math.is_nan(outcome.labels), message)
+        return self._on_attacked(x, lambda _: outcome.x), outcome.labels
 
     def _read(self, task: Task, predictions: Any, inputs: Any) -> Any:
         """The task's reading of outputs that have been computed already."""

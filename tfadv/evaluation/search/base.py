@@ -6,12 +6,12 @@ import functools
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfadv.evaluation.findings import Findings, Trial
 from tfadv.evaluation.plan import PlannedAttack
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search.recipes import Recipe
+from tfadv.threats import ranges
 
 # A break must lead by this share of the clean margin, so that it is still one in another batch or on another device.
 _SAFE_LEAD = 1e-3
@@ -35,8 +35,8 @@ class WindowSearch(abc.ABC):
         self.calls_for_a_break = self.late_gain = 0.0
         self._was_tried, self._has_gradient = np.zeros((2, len(findings.window)), bool)
         self._attack_calls = 0
-        # This is how far each value moves in a change of size 1 that moves them all.
-        self._reach = functools.cache(lambda shape: np.abs(findings.plan.threat.steepest(tf.ones((1, *shape)))[0]))
+        width = ranges.width(findings.plan.value_range)
+        self._reach = functools.cache(lambda shape: findings.plan.threat.spread(shape, width))
         self._history: list[tuple[int, float]] = []  # These are the calls so far and the gain, for each restart.
 
     def open(self, rows: np.ndarray, steps: int | None = None) -> Trial:

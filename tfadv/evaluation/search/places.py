@@ -1,0 +1,72 @@
+"""The search for a patch's place. A gradient at the clean input says little about it, so many places are tried.
+
+Each place gets a few steps, the best ones get more, and the winner is then moved by a few pixels at a time.
+"""
+
+import itertools
+
+import numpy as np
+
+from tfadv.evaluation.findings import Findings, Trial
+from tfadv.evaluation.plan import PlannedAttack
+from tfadv.evaluation.scoring import Scores
+from tfadv.evaluation.search import search_for
+from tfadv.evaluation.search.recipes import MARGIN, Recipe
+from tfadv.threats import ranges
+
+_FIRST_STEPS, _MORE_STEPS, _NEAR_STEPS = 5, 24, 10
+_BEAM = 6  # So many of an example's places get the longer run.
+_NEIGHBOURS = [shift for shift in itertools.product((-1, 0, 1), repeat=2) if any(shift)]
+
+
+def search_places(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:
+    """Goes on from the default search, on the rows that it has left."""
+    plan, window, before = findings.plan, findings.window, findings.calls
+    search, sides = search_for(findings, attack), np.array(plan.threat.rectangle(plan.epsilon))
+    count = plan.effort.places if findings.task.is_right_or_wrong else plan.effort.places // 2
+    spare = {row: np.array(window.inputs[row].shape[:2]) - sides for row in rows}
+
+    def run(starts: dict[int, np.ndarray], steps: int, size: tuple[float, float]) -> Scores:
+        """Attacks the survivors among those rows. The others count as they are."""
+        if not len(left := np.array([row for row in starts if search.best.survives[row]], int)):
+            return search.best
+        aims = {"aim": MARGIN} if findings.task.is_right_or_wrong else {"sigma": findings.task.relative_sigma}
+        recipe = Recipe(
+            steps, "rivals" if findings.task.is_right_or_wrong else "houdini", size=size, softness=0.1, **aims
+        )
+        return search.best.replacing(search.restart(left, recipe, starts))
+
+    def grey(row: int, share: tuple[float, float]) -> np.ndarray:
+        x, (top, left) = window.inputs[row].astype("f"), np.rint(spare[row] * share).astype(int)
+        low, high = ranges.for_scaling(plan.value_range, x)
+        x[top : top + sides[0], left : left + sides[1]] = 0.501 * np.asarray(low) + 0.499 * np.asarray(high)
+        return x
+
+    def shifted(row: int, shift: np.ndarray) -> np.ndarray:
+        x, best = window.inputs[row].astype("f"), search.best.x[row]
+        is_changed = np.atleast_3d(best != window.inputs[row]).any(2)
+        corner = np.minimum([is_changed.any(1).argmax(), is_changed.any(0).argmax()], spare[row])
+        (top, left), (new_top, new_left) = corner, np.clip(corner + shift, 0, spare[row])
+        content = best[top : top + sides[0], left : left + sides[1]]
+        x[new_top : new_top + sides[0], new_left : new_left + sides[1]] = content
+        return x
+
+    beam: list[Scores] = []
+    for share in findings.random.permutation([*itertools.product(np.linspace(0, 1, count), repeat=2)]):
+        found = run({row: grey(row, share) for row in rows if search.best.survives[row]}, _FIRST_STEPS, (1, 0.4))
+        for index, kept in enumerate(beam):  # This inserts each row's result into its own ranking.
+            beam[index], found = kept.worst_with(found), found.replacing(kept.take(found.worse_than(kept)))
+        beam += [found] * (len(beam) < min(_BEAM, count))
+    for kept in beam:
+        run({row: kept.x[row] for row in rows}, _MORE_STEPS, (0.6, 0.05))
+
+    widest = max((int(one.max()) for one in spare.values()), default=0)
+    distance, left = max(widest // (2 * count), 1), rows
+    for _ in range(count):
+        earlier = search.best
+        for shift in distance * np.array(_NEIGHBOURS):
+            run({row: shifted(row, shift) for row in left if search.best.survives[row]}, _NEAR_STEPS, (0.7, 0.1))
+        if distance == 1 or not findings.task.is_right_or_wrong:
+            left = left[search.best.worse_than(earlier)[left] & findings.task.is_right_or_wrong]
+        distance = max(distance // 2, 1)
+    return Trial(search.best.take(rows), [], findings.calls - before)
