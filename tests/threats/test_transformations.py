@@ -29,19 +29,21 @@ def warped(image, degrees, right, down, zoom=0, order=1, fill=0):
 
 def test_images_and_masks_move_as_in_scikit_image(rng):
     x, masks = rng.random((1, 20, 30, 3), "f"), rng.integers(0, 4, (1, 20, 30))
-    np.testing.assert_allclose(Spatial(30).apply(x, MOVE, KEYS, (0, 1))[0], warped(x[0], *MOVE.numpy()[0]), atol=1e-4)
+    np.testing.assert_allclose(
+        Spatial(30).apply(tf.constant(x), MOVE, KEYS, (0, 1))[0], warped(x[0], *MOVE.numpy()[0]), atol=1e-4
+    )
     moved = tfadv.tasks.Segmentation(ignore_class=9).move_labels(tf.constant(masks), Spatial(30).warp(MOVE, x))
     assert np.mean(moved[0] == warped(masks[0].astype(float), *MOVE.numpy()[0], order=0, fill=9)) > 0.995
 
 
 def test_joints_and_boxes_follow_what_they_mark():
     x = np.zeros((1, 40, 60, 1), "f")
-    x[:, 10:20, 34:50] = 1
+    x[:, 16:26, 34:50] = 1
     warp, after = Spatial(30).warp(MOVE, x), warped(x[0, ..., 0], *MOVE.numpy()[0])
-    joints = tfadv.tasks.Pose().move_labels(tf.constant([[[42, 15, 1, 10], [59, 1, 1, 10.0]]]), warp)[0]
+    joints = tfadv.tasks.Pose().move_labels(tf.constant([[[42, 21, 1, 10], [59, 1, 1, 10.0]]]), warp)[0]
     np.testing.assert_allclose(joints[0], [*np.add(ndimage.center_of_mass(after)[::-1], 0.5), 1, 11.5], atol=0.05)
     assert joints[1, 2] == 0
-    boxes = tfadv.tasks.Detection().move_labels(tf.constant([[[34, 10, 50, 20, 3], [57, 0, 60, 3, 1.0]]]), warp)[0]
+    boxes = tfadv.tasks.Detection().move_labels(tf.constant([[[34, 16, 50, 26, 3], [57, 0, 60, 3, 1.0]]]), warp)[0]
     places = np.argwhere(after > 0.3)[:, ::-1]
     np.testing.assert_allclose(boxes[0], [*places.min(0), *places.max(0) + 1, 3], atol=1)
     assert boxes[1, 4] == -1

@@ -167,7 +167,10 @@ class Search:
         """Returns the examples after one step, the point that was scored, and whether each one survived there."""
         allowed = step.allowed
         # An iterate that may be returned is scored as it would be stored.
-        x = allowed.snap(active.x) if goal is not None or self.stop_early or allowed.threat.is_discrete else active.x
+        if allowed.threat.is_discrete:
+            x = (allowed if goal is None else allowed.with_epsilon(active.best.epsilon)).snap(active.x)
+        else:
+            x = allowed.snap(active.x) if goal is not None or self.stop_early else active.x
         beside = _if_any(active.nudge, lambda: choose(active.nudge, allowed.nudged(x), x), x)
         reading = self._read(beside, context, step)
 

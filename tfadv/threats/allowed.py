@@ -101,7 +101,7 @@ class AllowedSet:
     def snap(self, x: tf.Tensor) -> tf.Tensor:
         """Moves `x`, a point of the set, to a point of the set that can be stored exactly."""
         if self.threat.is_discrete:
-            x = self.threat.discretise(x, self.clean, self.epsilon)
+            x = self.threat.discretise(x, self.clean, self.epsilon, self.room)
             x = tf.where(self._clip(x) == x, x, self.clean)
         if self.grid is not None:
             x = self.clean + self.grid * self.threat.round((x - self.clean) / self.grid, self.epsilon / self.grid)

@@ -80,7 +80,7 @@ class Threat(abc.ABC):
         """Applies the limits that are on the values themselves, and not on their change. It follows `project`."""
         return x
 
-    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
         """Moves a projected point to the nearest one that may be scored, where only some values are allowed."""
         return x
 

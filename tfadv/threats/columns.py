@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfadv.core import arguments, randomness
 from tfadv.core.tensors import expand_like, largest
 from tfadv.threats.base import Threat
+from tfadv.threats.room import Room
 
 ONE_HOT = "one-hot"
 _FORMS = 'a number, which is how far it may move, or a list of the values that it may take; a group may be "one-hot"'
@@ -125,7 +126,7 @@ class Columns(Threat):
         return tf.maximum(tf.minimum(x, tf.maximum(clean, high)), tf.minimum(clean, low))
 
     @override
-    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
+    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
         counts = np.zeros(x.shape[-1], bool)
         counts[[rule.keys[0] for rule in self.rules if rule.kind == "reach" and isinstance(rule.reach, int)]] = True
         x = tf.where(counts & (clean == tf.round(clean)), clean + self.round(x - clean, epsilon), x)

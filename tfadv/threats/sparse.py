@@ -16,7 +16,7 @@ from tfadv.core.tensors import divide_by, example_axes, expand_like, largest, un
 from tfadv.threats.balls import Ball
 from tfadv.threats.room import FAR, Position, Room, check_finite, jump_or_step
 
-K = dict(l1=0.3, gain=1.0, decay=0.3, sat=1, pw=1.0, **{})
+K = dict(l1=0.3, gain=1.0, decay=0.3, sat=0, amp=1, pw=1.0, **{})
 _HALVINGS = 22  # The threshold of a projection on the L1 ball is bisected so often.
 
 
@@ -114,8 +114,10 @@ class L0(Ball):
         return change
 
     @override
-    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
-        return tf.where(_best_pixels(tf.abs(x - clean), epsilon) > 0, x, clean)
+    def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
+        """The pixels with the largest claims go to the ends of the range."""
+        # Rounding must not carry a sum past an end, so this stops a little short of them.
+        return clean + _best_pixels(tf.abs(x - clean), epsilon) * room.clip(K["amp"] * (x - clean)) * (1 - 2**-22)
 
     @override
     def steepest(self, gradient: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,109 @@
+"""The threats beyond L-inf and L2, beside Foolbox, ART and exhaustive baselines, on published MNIST and CIFAR-10 nets.
+
+python -m tests.benchmarks.threats sparse | patch | spatial [MODEL ...]
+
+The searches were tuned on `madry_tiny`.
+"""
+
+import itertools
+import sys
+import time
+
+import foolbox
+import numpy as np
+import skimage
+import tensorflow as tf
+
+import tfadv
+from tests import known
+from tests.benchmarks import common, peers
+
+# Foolbox's eagerpy calls this function, which NumPy 2 has dropped.
+vars(np)["find_common_type"] = lambda types, _: np.result_type(*types)
+
+UNIT = {"value_range": (0, 1)}
+
+
+def timed(function):
+    started = time.perf_counter()
+    return function(), time.perf_counter() - started
+
+
+def right_ones(name, count):
+    model, x, y = known.load(common.data_folder(), name)
+    is_right = model.predict(x[:count], verbose=0).argmax(1) == y[:count]
+    return model, x[:count][is_right], y[:count][is_right].astype("int32")
+
+
+class L0FMN(foolbox.attacks.L0FMNAttack):
+    """Foolbox's own class fails once its budget has grown to all the values of an example."""
+
+    def project(self, x, x0, epsilon):
+        return super().project(x, x0, epsilon.minimum(np.prod(x.shape[1:]) - 1.0))
+
+
+def sparse(name, count=200):
+    """The median size of the smallest breaking change. An unbroken example counts as infinite."""
+    model, x, y = right_ones(name, count)
+    wrapped = foolbox.TensorFlowModel(peers.compiled(model, x.shape[1:]), bounds=(0, 1))
+    for norm, fmn in ((1, foolbox.attacks.L1FMNAttack), (0, L0FMN)):
+
+        def show(title, found, seconds, norm=norm):
+            change = np.abs(found - x)
+            sizes = (change if norm else change.max(3, keepdims=True) > 0).sum((1, 2, 3))
+            sizes = np.where(np.argmax(model(found), 1) != y, sizes, np.inf)
+            print(
+                f"{name} L{norm}, {len(x)} examples, {title}: median {np.median(sizes):.3g}, {seconds:.1f} s",
+                flush=True,
+            )
+
+        for steps in (100, 300):
+            attack = fmn(steps=steps)
+            show(f"FMN, {steps} steps", *timed(lambda a=attack: a.run(wrapped, tf.constant(x), tf.constant(y)).numpy()))
+        for steps in (40, 100):
+            layer = tfadv.Houdini(model, epsilon=60, norm=norm, steps=steps, **UNIT)
+            show(f"Houdini, {steps} steps", *timed(lambda a=layer: a(x, y, level=0).numpy()))
+
+
+def sweep(model, x, y, side, stride):
+    """Whether each example survives PGD in a patch at each of a grid of fixed places."""
+    attack, survives = tfadv.PGD(model, epsilon=1, steps=40, keep_best=True, **UNIT), np.ones(len(x), bool)
+    for top, left in itertools.product(range(0, x.shape[1] - side + 1, stride), repeat=2):
+        region = np.zeros(x.shape[1:3])
+        region[top : top + side, left : left + side] = 1
+        if survives.any():
+            survives[survives] = np.argmax(model(attack(x[survives], y[survives], region=region)), 1) == y[survives]
+    return survives.mean()
+
+
+def patch(name, count=64, side=4):
+    model, x, y = right_ones(name, count)
+    report = tfadv.evaluate(model, (x, y), threat=tfadv.threats.Patch(side), **UNIT)
+    print(name, len(x), report.attacks, report.results["model_calls"] // len(x), f"{report.results['seconds']:.1f} s")
+    print("  PGD at every second place leaves {:.1%}, {:.1f} s".format(*timed(lambda: sweep(model, x, y, side, 2))))
+
+
+def spatial(name, count=300):
+    model, x, y = right_ones(name, count)
+    predict, centre = peers.compiled(model, x.shape[1:]), np.full(2, (x.shape[1] - 1) / 2)
+    similar = skimage.transform.SimilarityTransform
+    for rotation, shift in ((10, 1), (20, 2)):
+        grid = [*itertools.product(np.linspace(-rotation, rotation, 31), *[np.linspace(-shift, shift, 5)] * 2)]
+        survives = np.ones(len(x), bool)
+        for degrees, *offset in grid:
+            move = similar(translation=-centre) + similar(rotation=np.radians(degrees), translation=centre + offset)
+            sheets = np.moveaxis(x[survives], 0, 2).reshape(*x.shape[1:3], -1)
+            moved = skimage.transform.warp(sheets, move.inverse, order=1, clip=False)
+            moved = np.moveaxis(moved.reshape(*x.shape[1:3], -1, x.shape[3]), 2, 0)
+            survives[survives] = np.argmax(predict(moved), 1) == y[survives]
+        report = tfadv.evaluate(model, (x, y), threat=tfadv.threats.Spatial(rotation, shift), **UNIT)
+        calls = report.results["model_calls"] // len(x)
+        print(
+            f"{name} {rotation}°, {shift} px, {len(x)} examples: a grid of {len(grid)} leaves {survives.mean():.1%}; "
+            f"tfadv {report.worst_case:.1%} with {calls}, {report.results['seconds']:.1f} s"
+        )
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[2:] or ("wong_kolter", "cifar_cnn_a_adv"):
+        {"sparse": sparse, "patch": patch, "spatial": spatial}[sys.argv[1]](model_name)
