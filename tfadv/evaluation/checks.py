@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfadv.evaluation.fallbacks import fall_back, fallbacks_of, search_adaptively, search_table
+from tfadv.evaluation.fallbacks import blind_search, fall_back, fallbacks_of, search_adaptively, search_table
 from tfadv.evaluation.findings import Findings
 from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search import try_briefly
@@ -100,7 +100,7 @@ def search_is_stronger(findings: Findings) -> bool | None:
     rows, plan, before = _sample(findings, fewest=4, most=32), findings.plan, findings.worst_by["gradients"]
     if not len(rows):
         return None
-    square, steps = fallbacks_of(findings).square.for_a_sample, _SEARCH_STEPS
+    square, steps = blind_search(findings), _SEARCH_STEPS
     if not (is_doubtful := _is_doubtful(findings, rows)):
         if not (plan.has_default_set and plan.effort.is_full):
             return None
@@ -294,8 +294,8 @@ def _try_noise(findings: Findings, rows: np.ndarray) -> Scores:
 
 
 def _is_doubtful(findings: Findings, rows: np.ndarray) -> bool:
-    """Whether the model has a cut, or the gradient attacks do little more than noise does."""
-    if findings.model.scorer.has_cut or findings.lacks_gradient.any():
+    """Whether the model has a cut or borrows its gradients, or those do little more than noise does."""
+    if findings.model.scorer.has_cut or findings.model.scorer.victim.shipped or findings.lacks_gradient.any():
         return True
     clean, attacked = findings.clean.margin[rows], findings.worst_by["gradients"].margin[rows]
     # A gradient can lead noise by about the root of the input's size, so less is asked of it on small inputs.

@@ -48,19 +48,29 @@ def fallbacks_of(findings: Findings) -> Fallbacks:
     return findings.model.fallbacks
 
 
+def blind_search(findings: Findings) -> PlannedAttack:
+    """The search without gradients that tests the gradient attacks on a sample."""
+    fallbacks, has_only_labels = fallbacks_of(findings), findings.model.scorer.victim.judged.reveals == "labels"
+    return fallbacks.decisions if has_only_labels and _can_search_decisions(findings) else fallbacks.square.for_a_sample
+
+
+def _can_search_decisions(findings: Findings) -> bool:
+    return findings.task.is_right_or_wrong and findings.plan.threat.name in NORMS
+
+
 def fall_back(findings: Findings, rows: np.ndarray) -> None:
     """Gives each fallback attack those of the rows that survive and have not had it yet."""
 
     def left(attack: PlannedAttack) -> np.ndarray:
         return rows[findings.worst.survives[rows] & ~findings.attacked_by[attack][rows]]
 
-    fallbacks, reveals = fallbacks_of(findings), findings.model.scorer.victim.reveals
+    fallbacks, reveals = fallbacks_of(findings), findings.model.scorer.victim.judged.reveals
     if len(left(fallbacks.adaptive)):
         search_adaptively(findings, left(fallbacks.adaptive))
     if findings.plan.table:  # The column search follows on every table.
         return
     with findings.on_top():
-        can_search_decisions = findings.task.is_right_or_wrong and findings.plan.threat.name in NORMS
+        can_search_decisions = _can_search_decisions(findings)
         if reveals != "gradients" and can_search_decisions and len(left(fallbacks.decisions)):
             _search_where_scores_are_flat(findings, left(fallbacks.decisions), reveals == "labels")
         # The other searches need repeatable scores, so a random model gets only averaged gradients.

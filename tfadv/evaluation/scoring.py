@@ -131,16 +131,15 @@ class Scorer:
     def _score(self, x: tf.Tensor, labels: Any, others: Any) -> tuple[tf.Tensor, ...]:
         task = self.task
         objective = MetricObjective(self.victim, task, lambda *_: None)
-        _, outputs, operations, judged = objective.run(x, others, _refuse_nan)
+        _, outputs, operations, judged = seen = objective.run(x, others, _refuse_nan)
         self.has_cut = has_cut(x, operations)
         if labels is None:
             return task.predict(judged), *[tf.zeros(tf.shape(x)[:1])] * 6
         if not task.spatial_labels and not task.labels_need_outputs(outputs):
             self.output_shape = tuple(outputs.shape[1:])
         labels = task.read_labels(labels, outputs)
-        # A surrogate's margins guide the search, since those of a quantised model move in coarse steps.
         statistics = task.statistics(judged, labels)
-        metrics, margin = task.example_metrics(statistics), task.margin(outputs, labels)
+        metrics, margin = task.example_metrics(statistics), seen.scored(lambda one: task.margin(one, labels))
         self.metrics = list(metrics)
         damages = objective.sign * tf.stack([tf.cast(value, tf.float32) for value in metrics.values()], 1)
         leads = task.leads(outputs, labels) if task.is_right_or_wrong or task.two_sided else margin[:, None]

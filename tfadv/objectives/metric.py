@@ -18,6 +18,8 @@ from tfadv.victims.victim import Victim
 # A score takes outputs, labels, whether they are a target, and the progress. It returns what to raise for each example.
 type Score = Callable[[Any, Any, bool, tf.Tensor], tf.Tensor]
 
+_SURROGATE_SHARE = 0.01
+
 
 class Context(NamedTuple):
     """What a `MetricObjective` keeps from step to step.
@@ -42,6 +44,11 @@ class Pass(NamedTuple):
     outputs: Any
     operations: list[tf.Operation]
     judged: Any
+
+    def scored(self, score: Callable[[Any], tf.Tensor]) -> tf.Tensor:
+        """The score of the outputs that count. A surrogate breaks ties, since a quantised model moves in steps."""
+        own = score(self.outputs)
+        return own if self.judged is self.outputs else score(self.judged) + _SURROGATE_SHARE * own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +93,9 @@ class MetricObjective(Objective):
         if self.prepares_without_model:
             labels = self.task.read_labels(labels, tf.zeros([batch, *(self.output_shape or ())]))
             return Context(labels, others, (), tf.zeros([batch], tf.int32))
-        seen = dataclasses.replace(self, transform=None).run(clean, others)
+        # A surrogate's outputs are enough here, so the shipped model is spared a query.
+        alone = self.victim.without_shipped() if self.victim.shipped else self.victim
+        seen = dataclasses.replace(self, victim=alone, transform=None).run(clean, others)
         outputs = seen.outputs
         if labels is None:
             labels = self.task.predict(outputs)
@@ -95,7 +104,7 @@ class MetricObjective(Objective):
         labels = self.task.read_labels(labels, outputs)
         memory = self._remember(seen, labels)
         runs = outputs is seen.outputs or bool(tf.nest.flatten(memory)) or has_effects(seen.operations)
-        runs |= self.victim.shipped is not None
+        runs &= self.victim.shipped is None
         return Context(labels, others, memory, tf.fill([batch], int(runs)))
 
     def calls_to_prepare(self, context: Context) -> tf.Tensor:
@@ -156,4 +165,7 @@ class MetricObjective(Objective):
         return ()
 
     def _score(self, seen: Pass, context: Context, progress: tf.Tensor) -> tf.Tensor:
-        return self.score(seen.outputs, context.labels, self.targeted, progress)
+        def score(outputs: Any) -> tf.Tensor:
+            return self.score(outputs, context.labels, self.targeted, progress)
+
+        return score(seen.outputs) if self.has_gradient else seen.scored(score)
