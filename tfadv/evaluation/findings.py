@@ -211,6 +211,7 @@ class Findings:
         steps = steps or attack.layer.steps
         if table is None:
             steps = int(min(steps, max(np.median(most) * 0.9, most.min(), 1)))
+        self.count("cost", "", "cut_short", bool(np.any(most < steps)))
         if not (can_pay := most >= steps).any():
             return Trial(self.clean.take(rows), [], 0)
         table = table and table.of(can_pay)

@@ -56,6 +56,7 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "victims": [other.as_other_model() for other in others if other.model.role == "other"],
         "model_calls": sum(one.total("cost", "", "calls") for one in models),
         "most_queries": int(record.joined((0, "cost", "", "most_queries")).max()),
+        "cut_short": bool(model.total("cost", "", "cut_short")),
     }
     if verdict.is_like_a_constant(results):
         results["status"] = "inconclusive"

@@ -165,7 +165,7 @@ def _no_gradients(results: Results) -> str | None:
 
 def _cut_short(results: Results) -> str | None:
     limit = results["settings"].get("max_queries")
-    if not limit or results["most_queries"] < 0.8 * limit or results["exhaustive"]:
+    if not limit or not (results.get("cut_short") or results["most_queries"] >= 0.8 * limit) or results["exhaustive"]:
         return None
     return f"The limit of {limit:,} queries may have cut the search short: raise max_queries, or leave it out."
 
