@@ -130,3 +130,53 @@ def test_an_answer_in_another_shape_is_refused_at_once(saved, answer):
         with pytest.raises(ValueError, match=r"shape|answer|needs outputs"):
             tfadv.evaluate(server.url, (X, Y), **BUDGET)
         assert server.rows == 0
+
+
+def dense(weights, activation=None):
+    model = keras.Sequential([keras.Input(weights.shape[:1]), keras.layers.Dense(weights.shape[1], activation)])
+    model.set_weights([weights, np.zeros(weights.shape[1])])
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["scores", "labels", "table"])
+def test_a_surrogate_that_agrees_only_on_clean_data_does_not_hide_a_weak_model(kind):
+    random, seen = np.random.default_rng(0), np.zeros((40, 2))
+    seen[0] = -3, 3
+    weights = seen + np.c_[np.zeros(40), np.r_[0, random.choice([-3, 3], 39)]]
+    x = np.c_[random.choice([-1, 1], 32), random.normal(0, 0.01, (32, 39))].astype("f")
+
+    def shipped(x):
+        scores = np.asarray(x) @ weights
+        return scores.argmax(1) if kind == "labels" else scores
+
+    threat = tfadv.threats.Columns(dict.fromkeys(range(40), 0.1)) if kind == "table" else tfadv.threats.Linf(0.1)
+    report = tfadv.evaluate(shipped, (x, 1 * (x[:, 0] > 0)), threat=threat, value_range=(-2, 2), surrogate=dense(seen))
+    assert (report.clean, report.worst_case) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_random_model_is_noticed_behind_its_surrogate():
+    random = np.random.default_rng(0)
+
+    def shipped(x):
+        return np.asarray(x) @ WEIGHTS + random.normal(0, 0.1, (len(x), 3))
+
+    report = tfadv.evaluate(shipped, (X, Y), **BUDGET, surrogate=MODEL, effort="quick")
+    assert "outputs are random" in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [40, None])
+def test_every_query_on_a_sigmoid_is_counted_with_a_surrogate(limit):
+    weights, counts = WEIGHTS[:, :1], []
+
+    def shipped(x):
+        counts.append(len(x))
+        return 1 / (1 + np.exp(-np.clip(np.asarray(x) @ weights, -50, 50)))
+
+    data = X[:33], 1 * (X[:33] @ weights > 0)
+    report = tfadv.evaluate(shipped, data, **BUDGET, surrogate=dense(weights, "sigmoid"), max_queries=limit)
+    assert report.results["model_calls"] == sum(counts)
+    with pytest.raises(ValueError, match="probabilities, and the other logits"):
+        tfadv.evaluate(shipped, data, **BUDGET, surrogate=dense(weights))

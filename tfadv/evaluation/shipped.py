@@ -60,7 +60,7 @@ def check_surrogate(victim: Victim, task: Task, window: Window) -> np.ndarray:
     assert victim.shipped
     if victim.reveals != "gradients":
         raise ValueError("The surrogate gives no gradients. Give a Keras model, or a SavedModel of one.")
-    rows = np.arange(len(window))[:: -(-len(window) // _COMPARED)]
+    rows = _spread(window)
     own, shipped = (
         Scorer(one, task).score(window.stacks(rows, 8)) for one in (victim.without_shipped(), victim.shipped)
     )
@@ -101,10 +101,35 @@ def prepare(victim: Victim, task: Task, window: Window, value_range: Any, is_tab
     judged, calls = victim.judged, np.zeros(len(window), int)
     if judged.reveals == "labels" and getattr(task, "metric", None) == "top5":
         raise ValueError("The model returns only its first choice, so top5 cannot be measured.")
-    if victim.shipped is None and (is_table or judged.reveals == "scores"):
-        stack = next(window.stacks(window.rows[: 64 if judged.reveals == "gradients" else 1]))
-        task = with_known_outputs(task, judged.bind(stack.others), tf.constant(stack.x.astype("f")))
     calls[0] = judged.python_calls
+    if victim.shipped or is_table or judged.reveals == "scores":
+        task = _with_known_outputs(victim, task, window, calls)
     if victim.shipped:
         calls[check_surrogate(victim, task, window)] += 1
     return task, calls.tolist()
+
+
+def _with_known_outputs(victim: Victim, task: Task, window: Window, calls: np.ndarray) -> Task:
+    """Finds out whether yes-or-no outputs are probabilities, and adds the queries that this takes to `calls`."""
+    stack, judged = next(window.stacks(_spread(window))), victim.judged
+    x, before = tf.constant(stack.x.astype("f")), judged.python_calls
+    found = [
+        with_known_outputs(task, one.bind(stack.others), x)
+        for one in ([victim, judged] if victim.shipped else [victim])
+        if one.reveals != "labels"
+    ]
+    if asked := judged.python_calls - before:
+        calls[stack.rows] += 1
+        calls[0] += asked - len(stack.rows)
+    kinds = {getattr(one, "from_logits", None) for one in found}
+    if kinds >= {True, False}:
+        raise ValueError(
+            "One of the surrogate and the shipped model returns probabilities, and the other logits. Give a surrogate "
+            "that ends in a sigmoid if the shipped model does, and only then."
+        )
+    return found[-1] if found else task
+
+
+def _spread(window: Window) -> np.ndarray:
+    """A few rows from all over the window, since data may be sorted by class."""
+    return window.rows[:: -(-len(window) // _COMPARED)]

@@ -183,7 +183,7 @@ class Victim:
 
     def read_labels_as_scores(self, width: int) -> None:
         """Sets `label_width`, also for a model that has been traced already."""
-        self.label_width = width
+        self.label_width, self._to_argument = width, None
         self._tracers.clear()
 
     def prepare(self, x: Any, others: Others | None = None) -> None:
@@ -191,7 +191,7 @@ class Victim:
         x, others = tf.cast(x, tf.float32), _tensors(others or {})
         self.reveals, self._output_shapes, self._to_argument = "gradients", None, None
         self._model.attacked(self.input)
-        if self.shipped:
+        if self.shipped and not self.shipped.runs_in_python:  # Preparing it again would be a query that nobody counts.
             self.shipped.prepare(x, others)
         if self._is_stock:
             return
