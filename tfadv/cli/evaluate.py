@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         if not isinstance(attack, str):
             attack.epsilon = allowed["threat"].epsilon
 
-    inputs = list(convention(victim.model).inputs) if is_table else []
+    inputs = convention(victim.model).inputs if is_table else {}
     names = ("effort", "curve", "limit", "out", "save_examples", "batch_size", "seed", "max_queries")
     report = evaluate(
         victim,

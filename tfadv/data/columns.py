@@ -4,7 +4,7 @@ import collections
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(inf|nan)", re.IG
 
 @printable_errors()
 def read_columns(
-    path: str | os.PathLike[str], label: str | None = None, *, classes: Any = None, inputs: Sequence[str] = ()
+    path: str | os.PathLike[str], label: str | None = None, *, classes: Any = None, inputs: Collection[str] = ()
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Reads a CSV with a header and one example in each row. It returns `(columns, labels)` for `evaluate`.
 
@@ -30,7 +30,7 @@ def read_columns(
         label: the column of labels. By default it is the one named label, target, class or y, or else the only one
             that is not among `inputs`.
         classes: the model's class names in its order, or a file of them, if the labels are text.
-        inputs: the names of the model's inputs.
+        inputs: the names of the model's inputs, or their specs by name. Those that take text get cells as they are.
     """
     source = Path(path).expanduser()
     try:
@@ -51,12 +51,17 @@ def read_columns(
             column.append(cell)
     if not lines:
         raise ValueError(f"{source} has no rows under its header.")
+    specs = inputs if isinstance(inputs, Mapping) else {}
+    texts = {plain_name(name) for name, spec in specs.items() if spec is not None and spec.dtype == "string"}
     # A column without a title is the index that pandas writes.
+    titled = {name: column for name, column in zip(header, cells, strict=True) if name}
     columns = {
-        name: _parsed(name, column, lines, separator, source)
-        for name, column in zip(header, cells, strict=True)
-        if name
+        name: np.array(column) if plain_name(name) in texts else _parsed(name, column, lines, separator, source)
+        for name, column in titled.items()
     }
+    _refuse_points_for_thousands(
+        {name: titled[name] for name in columns if columns[name].dtype == float}, lines, source
+    )
     label = _label_column(list(columns), label, inputs, source)
     return columns, _labels(label, columns.pop(label), classes, source)
 
@@ -126,12 +131,25 @@ def _parsed(name: str, cells: list[str], lines: list[int], separator: str, sourc
     return np.array(cells) if wrong else _numbers([cell.replace(",", ".") or "nan" for cell in cells])
 
 
+def _refuse_points_for_thousands(numbers: Mapping[str, list[str]], lines: list[int], source: Path) -> None:
+    """Where some column has decimal commas, the 1.500 of another one probably means 1500."""
+    if not any("," in cell for cells in numbers.values() for cell in cells):
+        return
+    for name, cells in numbers.items():
+        with_point = [cell for cell in cells if "." in cell]
+        if with_point and all(re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
+            raise ValueError(
+                f"{source}, line {lines[cells.index(with_point[0])]}: the point in {with_point[0]!r} in {name} may "
+                "stand for thousands, as other columns have decimal commas. Save numbers without signs for thousands."
+            )
+
+
 def _numbers(texts: list[str]) -> np.ndarray:
     is_whole = all(re.fullmatch(r"[+-]?\d{1,18}", text) for text in texts)
     return np.array(texts).astype(np.int64 if is_whole else np.float64)
 
 
-def _label_column(names: list[str], label: str | None, inputs: Sequence[str], source: Path) -> str:
+def _label_column(names: list[str], label: str | None, inputs: Collection[str], source: Path) -> str:
     wanted, taken = _LABELS if label is None else (plain_name(label),), set(map(plain_name, inputs))
     found = [name for name in names if plain_name(name) in wanted and (label or plain_name(name) not in taken)]
     if not found and label is None:
