@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import tfadv
 from tfadv.threats import Columns
@@ -192,3 +193,65 @@ def test_a_threat_that_does_not_fit_is_refused(net, table, columns, message):
 def test_unclear_rules_are_refused(columns):
     with pytest.raises(ValueError, match=r"Columns|column|may move"):
         Columns(columns)
+
+
+def signs(count=60):
+    """Numbers far from 0, and labels that tell their sign."""
+    random = np.random.default_rng(0)
+    y = random.integers(2, size=count)
+    return (2 * y - 1) * random.uniform(2, 3, count), y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("amounts", "reach"), [(np.linspace(350.5, 700, 60), 700.0), (np.arange(350, 410), 9000)])
+def test_a_narrow_bin_is_found(amounts, reach):
+    inputs = {name: keras.Input((1,), name=name) for name in ("sign", "amount")}
+    bins = keras.layers.Discretization([100.0, 300.5, 301.5, 600.0], output_mode="one_hot")(inputs["amount"])
+    joined = keras.layers.Concatenate()([inputs["sign"], keras.ops.cast(bins, "float32")])
+    model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(joined))
+    model.set_weights([np.array([[1], [0], [0], [-9], [0], [0]]), np.zeros(1)])
+    sign, y = signs()
+    task, threat = tfadv.tasks.Classification(metric="recall"), Columns({"sign": 0.1, "amount": reach})
+    report = tfadv.evaluate(model, ({"sign": sign, "amount": amounts}, y), task, threat=threat)
+    assert (report.clean, report.worst_case) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_list_that_max_queries_cannot_pay_for_passes_no_gate():
+    def model(columns):
+        score = tf.cast(columns["sign"], tf.float32) * tf.where(columns["shop"] == 77, -1.0, 1.0)
+        return tf.stack([-score, score], 1)
+
+    sign, y = signs()
+    data, threat = ({"sign": sign, "shop": 0 * y}, y), Columns({"sign": 0.1, "shop": range(400)})
+    assert "cut the search short" in tfadv.evaluate(model, data, threat=threat, max_queries=300).why_not(0.5)
+
+
+def test_a_first_logit_between_0_and_1_is_no_probability():
+    a = np.r_[0.3, np.linspace(-2, 2, 60)]
+    data = {"a": a, "k": np.zeros(len(a), int)}, 1 * (a > 0)
+    report = tfadv.evaluate(lambda c: np.asarray(c["a"]) - 0.2 * np.asarray(c["k"]), data, threat=Columns({"k": [1]}))
+    assert report.clean == 1
+    assert report.worst_case == pytest.approx(np.mean((a < 0) | (a > 0.2)))
+
+
+def test_two_rules_for_one_column_are_refused(net, table):
+    with pytest.raises(ValueError, match="'amount' twice"):
+        tfadv.evaluate(net, table, threat=Columns({"Amount": 50.0, 0: 0.1}))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"), [([1, 2], "holds integers"), ([1e9, 2], "too large"), ([np.nan, 2], "row 0")]
+)
+def test_an_array_s_columns_are_checked_too(x, message):
+    with pytest.raises(ValueError, match=message):
+        tfadv.evaluate(lambda x: x, (np.array([x] * 4), [0] * 4), threat=Columns({0: 0.5}))
+
+
+@pytest.mark.parametrize("key", [0, "AMOUNT"])
+def test_a_range_goes_by_position_or_by_name_in_any_case(key):
+    x = np.array([[1.5, 1.0], [2.5, 1.0], [0.5, 1.0]])
+    data = x if key == 0 else pd.DataFrame(x, columns=["amount", "bar"])
+    limits = {"threat": Columns({0: 2.0}), "value_range": {key: (None, 2.5)}, "effort": "quick"}
+    report = tfadv.evaluate(lambda x: np.asarray(x) * [1, 2.75], (data, [1] * len(x)), **limits)
+    assert report.worst_case == 1

@@ -65,6 +65,14 @@ def vocabulary(model: Any, name: str) -> set[Any] | None:
     return {value for layer in lookups for value in layer.get_vocabulary()} if lookups else None
 
 
+def bin_edges(model: Any) -> list[float]:
+    """The boundaries of all the model's `Discretization` layers."""
+    layers = [layer for layer in all_layers(model) if type(layer).__name__ == "Discretization"]
+    return sorted(
+        {float(edge) for layer in layers if layer.bin_boundaries is not None for edge in layer.bin_boundaries}
+    )
+
+
 def _first_layers(model: Any, name: str | None) -> list[Any]:
     layers = [layer for layer in getattr(model, "layers", ()) if type(layer).__name__ != "InputLayer"]
     if type(model).__name__ == "Sequential":

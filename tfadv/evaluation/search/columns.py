@@ -13,7 +13,9 @@ from tfadv.threats.columns import Rule
 
 _POINTS = 5  # A column that may move is tried at this many points of its reach, in each pass.
 _PASSES = 3
+_SCANNED = 32  # Where steps may hide between those points, a column is also tried at this many more.
 _RIVALS = 12
+_ROUNDING = 4e-7  # A float32 is off by less than this share.
 _ASKED_AT_ONCE = 2**16
 
 
@@ -32,9 +34,11 @@ def search_columns(findings: Findings, attack: PlannedAttack, rows: np.ndarray, 
         climb = _Climb(findings, stack, epsilon, most_options=steps)
         climb.combine_best_options()
         climb.ascend()
+        climb.scan()
         is_exhaustive = climb.try_combinations(steps)
         if epsilon == findings.plan.epsilon:
             findings.count("search", "", "exhaustive", is_exhaustive)
+            findings.count("cost", "", "cut_short", climb.was_cut_short)
         inputs.update(zip(stack.rows, climb.best, strict=True))
     calls, budgets = findings.calls - before, np.full(len(findings.window), epsilon)
     return Trial(findings.score(rows, attack.nearest_allowed(findings.window, inputs, budgets)), [], calls)
@@ -66,14 +70,17 @@ class _Climb:
         start = findings.worst_at[epsilon].take(stack.rows)
         self.best, self._survives = np.stack(list(start.x)), start.survives.copy()
         self._damage, self._margin = start.damage.copy(), np.nan_to_num(start.margin, nan=-np.inf)
-        self._was_cut_short = False
+        self.was_cut_short = False
 
     def combine_best_options(self) -> None:
         """Tries each option alone, and then combines each rival's best ones. That is exact if the columns add up."""
         clean, at = self._stack.x, self._survivors()
         leads, choices, gains = self._findings.clean.leads[self._stack.rows[at]], [], 0.0
         all_options = [self._options(rule) for rule in self._rules]
-        if not len(at) or not all_options or (self._left(at) < sum(one.values.shape[1] for one in all_options)).any():
+        if not len(at) or not all_options:
+            return
+        if (self._left(at) < sum(one.values.shape[1] for one in all_options)).any():
+            self.was_cut_short = True
             return
         for options in all_options:
             found = self._offer(at, _with_options(clean[at], options, at)).leads.reshape(len(at), -1, leads.shape[1])
@@ -99,6 +106,36 @@ class _Climb:
                     self._offer(at, _with_options(self.best[at], self._options(rule, shuffled=number > 0), at))
             at = at[(self.best[at] != before[at]).any(1)]
 
+    def scan(self) -> None:
+        """Tries each moving column in every bin that it reaches, and on a fine grid if the model may have steps."""
+        findings, before = self._findings, self.best.copy()
+        assert findings.plan.table
+        scorer, edges = findings.model.scorer, np.array(findings.plan.table.bin_edges)
+        has_steps = scorer.has_cut or scorer.victim.reveals != "gradients" or findings.lacks_gradient.any()
+        for rule in self._rules:
+            if self._options(rule).is_complete:
+                continue
+            own, reach = self._stack.x[:, None, list(rule.keys)], rule.reach * self._epsilon
+            if has_steps and len(at := self._survivors()):
+                grid = self._moved(rule, reach * np.linspace(-1, 1, _SCANNED)[:, None], is_complete=False)
+                self._offer(at, _with_options(self.best[at], grid, at))
+            # A bin that is within reach holds an edge that is within reach too, or the value just under one.
+            if len(nearest := edges[(edges >= own.min() - reach) & (edges <= own.max() + reach)]):
+                for part in np.array_split(nearest, -(-len(nearest) // _SCANNED)):
+                    self._try_edges(rule, part, reach)
+        if np.any(self.best != before):
+            self.ascend()
+
+    def _try_edges(self, rule: Rule, edges: np.ndarray, reach: float) -> None:
+        own, at = self._stack.x[:, None, list(rule.keys)].astype(float), self._survivors()
+        # Rounding must not carry a value back over its edge, so each keeps a little away from it.
+        gap = np.where(self._is_whole(rule), 0.5, _ROUNDING * np.maximum(np.abs(own), np.abs(edges[:, None])))
+        ends = np.where(self._is_whole(rule), np.ceil(edges[:, None]) - 0.5, edges[:, None])
+        moves = np.clip(np.concatenate([ends + gap, ends - gap], 1) - own, -reach, reach)
+        at = at[(np.abs(edges[:, None] - own[at]) <= reach).any((1, 2))]
+        if len(at):
+            self._offer(at, _with_options(self.best[at], self._moved(rule, moves, is_complete=False), at))
+
     def try_combinations(self, most: int) -> bool:
         """Tries all combinations of the complete options, or some if they are more than `most`. True means all."""
         complete = [options for rule in self._rules if (options := self._options(rule, whole=True)).is_complete]
@@ -120,7 +157,7 @@ class _Climb:
                     self._offer(left, versions)
             if not (is_all and len(complete) == len(self._rules)) and np.any(self.best != before):
                 self.ascend()
-        return is_all and len(complete) == len(self._rules) and not self._was_cut_short
+        return is_all and len(complete) == len(self._rules) and not self.was_cut_short
 
     def _survivors(self) -> np.ndarray:
         return np.flatnonzero(self._survives)
@@ -131,7 +168,7 @@ class _Climb:
     def _offer(self, at: np.ndarray, versions: np.ndarray) -> Any:
         """Asks about versions `(examples, versions, columns)`, keeps each example's best, and returns the verdicts."""
         can_pay = self._left(at) >= versions.shape[1]
-        self._was_cut_short |= not can_pay.all()
+        self.was_cut_short |= not can_pay.all()
         at, versions = at[can_pay], versions[can_pay]
         if not len(at):
             return None
@@ -154,34 +191,42 @@ class _Climb:
 
     def _options(self, rule: Rule, *, shuffled: bool = False, whole: bool = False) -> _Options:
         """`shuffled` draws the inner points anew. `whole` gives every step of an integer, however many those are."""
-        stack, positions = self._stack, list(rule.keys)
-        own = stack.x[:, None, positions]
-        is_complete = rule.kind != "reach"
+        own, count = self._stack.x[:, None, list(rule.keys)], len(rule.keys)
         if rule.kind == "one-hot":
-            values = np.broadcast_to(np.eye(len(positions)), (len(own), len(positions), len(positions)))
-        elif rule.kind == "values":
+            return self._in_region(rule, np.broadcast_to(np.eye(count), (len(own), count, count)), is_complete=True)
+        if rule.kind == "values":
             values = np.broadcast_to(np.array(rule.values, float)[:, None], (len(own), len(rule.values), 1))
             values = values if np.isin(own, rule.values).all() else np.concatenate([values, own], 1)
-        else:
-            reach, shares = rule.reach * self._epsilon, np.linspace(-1, 1, _POINTS)
-            shares[1:-1] = self._findings.random.uniform(-1, 1, _POINTS - 2) if shuffled else shares[1:-1]
-            steps = int(reach + 1e-6)
-            is_whole = (stack.x.dtype.kind in "iu") | (isinstance(rule.reach, int) & (own % 1 == 0))
-            is_complete = not reach or (is_whole.all() and 2 * steps < (self._most_options if whole else _POINTS))
-            moves = (
-                np.arange(-steps, steps + 1)[:, None]
-                if is_complete
-                else np.where(is_whole, np.round(shares[:, None] * steps), shares[:, None] * reach)
-            )
-            low, high = (np.broadcast_to(end, stack.x.shape[1:])[positions] for end in self._findings.plan.value_range)
-            limits = np.iinfo(stack.x.dtype) if stack.x.dtype.kind in "iu" else np.finfo(stack.x.dtype)
-            low, high = np.maximum(low, limits.min), np.minimum(high, limits.max)
-            values = np.clip(
-                own + moves, np.where(is_whole, np.ceil(low), low), np.where(is_whole, np.floor(high), high)
-            )
+            return self._in_region(rule, values, is_complete=True)
+        reach, shares = rule.reach * self._epsilon, np.linspace(-1, 1, _POINTS)
+        shares[1:-1] = self._findings.random.uniform(-1, 1, _POINTS - 2) if shuffled else shares[1:-1]
+        steps = int(reach + 1e-6)
+        if not reach or (self._is_whole(rule).all() and 2 * steps < (self._most_options if whole else _POINTS)):
+            return self._moved(rule, np.arange(-steps, steps + 1)[:, None], is_complete=True)
+        return self._moved(rule, shares[:, None] * reach, is_complete=False)
+
+    def _is_whole(self, rule: Rule) -> np.ndarray:
+        """Whether each example's value in a moving column must stay a whole number."""
+        own = self._stack.x[:, None, list(rule.keys)]
+        return (own.dtype.kind in "iu") | (isinstance(rule.reach, int) & (own % 1 == 0))
+
+    def _moved(self, rule: Rule, moves: np.ndarray, *, is_complete: bool) -> _Options:
+        """A column's values after these moves, whole where they must be and within the value range."""
+        x, positions, is_whole = self._stack.x, list(rule.keys), self._is_whole(rule)
+        steps = int(rule.reach * self._epsilon + 1e-6)
+        moves = np.where(is_whole, np.round(moves).clip(-steps, steps), moves)
+        low, high = (np.broadcast_to(end, x.shape[1:])[positions] for end in self._findings.plan.value_range)
+        limits = np.iinfo(x.dtype) if x.dtype.kind in "iu" else np.finfo(x.dtype)
+        low, high = np.maximum(low, limits.min), np.minimum(high, limits.max)
+        ends = np.where(is_whole, np.ceil(low), low), np.where(is_whole, np.floor(high), high)
+        return self._in_region(rule, np.clip(x[:, None, positions] + moves, *ends), is_complete=is_complete)
+
+    def _in_region(self, rule: Rule, values: np.ndarray, *, is_complete: bool) -> _Options:
+        stack, positions = self._stack, list(rule.keys)
         if stack.region is not None:
-            values = np.where(stack.region[:, None, positions].all(2, keepdims=True), values, own)
-        return _Options(positions, values.astype(stack.x.dtype), bool(is_complete))
+            may_change = stack.region[:, None, positions].all(2, keepdims=True)
+            values = np.where(may_change, values, stack.x[:, None, positions])
+        return _Options(positions, values.astype(stack.x.dtype), is_complete)
 
 
 def _with_options(x: np.ndarray, options: _Options, at: np.ndarray) -> np.ndarray:

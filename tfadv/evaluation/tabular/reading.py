@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, override
 import numpy as np
 import tensorflow as tf
 
+from tfadv.data.arrays import ArrayData
 from tfadv.data.columns import as_column, read_columns
 from tfadv.data.sources import listed
 from tfadv.data.tables import SUFFIXES
@@ -15,10 +16,12 @@ from tfadv.evaluation.tabular.rows import Table
 from tfadv.threats import Threat
 from tfadv.threats.columns import ONE_HOT, Columns, Rule
 from tfadv.victims.conventions import convention
+from tfadv.victims.keras_models import bin_edges
 from tfadv.victims.table import NamedColumns
 from tfadv.victims.victim import Victim
 
 _FEWEST_FOR_A_GROUP = 20  # On fewer rows, columns of zeros and ones may add up to 1 by chance.
+_OPEN = (-np.inf, np.inf)
 
 
 class Fitted(NamedTuple):
@@ -56,31 +59,58 @@ def fit_table(data: Any, threat: Any, value_range: Any, victim: Victim, class_na
         return Fitted(data, threat, value_range, None)
     specs = convention(victim.model).inputs if victim.preprocess is None else {}
     if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(SUFFIXES):
-        data = read_columns(data, classes=class_names, inputs=list(specs))
+        data = read_columns(data, classes=class_names, inputs=specs)
     elif isinstance(data, tf.data.Dataset) and isinstance(data.element_spec[0], Mapping) and victim.input is None:
         data = _gathered(data)
     x: Any
     x, y = data if isinstance(data, tuple | list) and len(data) == 2 else (None, None)
     is_frame = hasattr(x, "columns")
     if not (is_frame or (isinstance(x, Mapping) and victim.input is None)):
-        is_matrix = isinstance(x, np.ndarray) and x.ndim == 2
-        if is_matrix:
-            threat.check_shape(tf.TensorShape(x.shape))
-            threat = _ByPosition(_with_groups(threat.columns, dict(enumerate(x.T))), threat)
+        x = data.x if isinstance(data, ArrayData) else x
+        if hasattr(x, "__array__") and np.ndim(x) == 2 and len(x):
+            return Fitted(data, *_for_matrix(np.asarray(x), threat, value_range), None)
         return Fitted(data, threat, value_range, None)
 
     columns = _columns_for_model({str(name): x[name] for name in (x.columns if is_frame else x)}, specs)
-    rules = _with_groups([_fitted_rule(rule, columns, list(map(str, x))) for rule in threat.columns], columns)
+    names = list(map(str, x))
+    rules = [_fitted_rule(rule, columns, names) for rule in threat.columns]
+    keys = [key for rule in rules for key in rule.keys]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"The threat names the column {twice[0]!r} twice. Keep one rule for it.")
+    rules = _with_groups(rules, columns)
     named = NamedColumns(columns, tuple(rules), as_frame=is_frame)
     places = iter(range(sum(len(rule.keys) for rule in rules)))
     positions = [
         rule._replace(keys=tuple(next(places) for _ in rule.keys), values=tuple(range(len(rule.values))))
         for rule in rules
     ]
+    value_range = _by_column(value_range, columns, names)
     ends = [_ends(rule, key, columns, value_range) for rule in rules for key in rule.keys]
-    if unknown := [name for name in value_range if name not in columns] if isinstance(value_range, Mapping) else []:
-        raise ValueError(f"value_range names {unknown[0]!r}, which is no column of the table.")
-    return Fitted((named.inputs, y), _ByPosition(positions, threat), np.transpose(ends), Table(rules, positions, named))
+    table = Table(rules, positions, named, bin_edges(victim.model))
+    return Fitted((named.inputs, y), _ByPosition(positions, threat), np.transpose(ends), table)
+
+
+def _for_matrix(x: np.ndarray, threat: Threat, value_range: Any) -> tuple[Threat, Any]:
+    """The threat and the value range for an array, whose columns get the checks that named ones do."""
+    threat.check_shape(tf.TensorShape(x.shape))
+    columns = {str(position): values for position, values in enumerate(x.T)}
+    rules = [
+        _fitted_rule(rule, columns, list(columns))._replace(keys=rule.keys) if rule.kind == "reach" else rule
+        for rule in threat.columns
+    ]
+    if isinstance(value_range, Mapping):
+        given = _by_column(value_range, columns, list(columns))
+        value_range = np.transpose([_ends(Rule((key,), "reach"), key, columns, given) for key in columns])
+    elif isinstance(value_range, tuple | list) and len(value_range) == 2:
+        value_range = [open_end if end is None else end for end, open_end in zip(value_range, _OPEN, strict=True)]
+    return _ByPosition(_with_groups(rules, dict(enumerate(x.T))), threat), value_range
+
+
+def _by_column(value_range: Any, columns: Mapping[str, np.ndarray], all_names: Sequence[str]) -> Any:
+    """A dict of ranges under the model's names for its columns. Anything else is returned as it is."""
+    if not isinstance(value_range, Mapping):
+        return value_range
+    return {_column_name(key, columns, all_names, "value_range"): ends for key, ends in value_range.items()}
 
 
 def _gathered(data: tf.data.Dataset) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -165,15 +195,15 @@ def _fitted_rule(rule: Rule, columns: Mapping[str, np.ndarray], all_names: Seque
     return rule._replace(reach=int(rule.reach))
 
 
-def _column_name(key: Any, columns: Mapping[str, np.ndarray], all_names: Sequence[str]) -> str:
+def _column_name(key: Any, columns: Mapping[str, np.ndarray], all_names: Sequence[str], by: str = "The threat") -> str:
     is_position = isinstance(key, int) and str(key) not in all_names and key < len(all_names)
     name = all_names[key] if is_position else str(key)
     if match := _match(name, columns):
         return match
     if _match(name, all_names):
-        raise ValueError(f"The threat names the column {name!r}, which the model does not take.")
+        raise ValueError(f"{by} names the column {name!r}, which the model does not take.")
     near = "".join(f" Did you mean {other!r}?" for other in difflib.get_close_matches(name, all_names, 1))
-    raise ValueError(f"The threat names the column {name!r}, but the table has {listed(all_names)}.{near}")
+    raise ValueError(f"{by} names the column {name!r}, but the table has {listed(all_names)}.{near}")
 
 
 def _with_groups(rules: Sequence[Rule], columns: Mapping[Any, np.ndarray]) -> list[Rule]:
@@ -208,8 +238,7 @@ def _ends(rule: Rule, key: str, columns: Mapping[str, np.ndarray], value_range: 
     given = value_range.get(key) if isinstance(value_range, Mapping) else value_range
     try:
         low, high = (
-            float(infinite if end is None else end)
-            for end, infinite in zip(given or (None, None), (-np.inf, np.inf), strict=True)
+            float(infinite if end is None else end) for end, infinite in zip(given or (None, None), _OPEN, strict=True)
         )
     except (TypeError, ValueError):
         raise ValueError(

@@ -18,12 +18,13 @@ from tfadv.victims.table import MOVING, NamedColumns
 class Table:
     """The threat's rules as the user gave them, and the same by position in the attacked array.
 
-    `named` is `None` if the user's data is that array itself.
+    `named` is `None` if the user's data is that array itself. `bin_edges` are those of the model's discretisations.
     """
 
     rules: Sequence[Rule]
     positions: Sequence[Rule]
     named: NamedColumns | None = None
+    bin_edges: Sequence[float] = ()
 
     def used(self, clean: np.ndarray, attacked: np.ndarray) -> np.ndarray:
         """For each row of these batches and each rule, whether the attack has changed its columns."""
