@@ -34,6 +34,7 @@ from tfadv.report import gallery
 from tfadv.report.results import Report, new_report
 from tfadv.tasks import Task
 from tfadv.threats import Threat
+from tfadv.victims.keras_models import bin_edges
 from tfadv.victims.victim import Victim
 
 
@@ -145,7 +146,7 @@ def evaluate(
         raise ValueError("There are no examples to evaluate.")
     threat.check_shape(tf.TensorShape([None, *first.inputs[0].shape]))
     if table is None and threat.columns and first.inputs[0].ndim == 1:
-        table = Table(threat.columns, threat.columns)
+        table = Table(threat.columns, threat.columns, bin_edges=bin_edges(victim.model))
     with _counting(victim, max_queries):
         task, first_queries = shipped.prepare(victim, task, first, value_range, table is not None)
     options = metrics, batch_size, stop_early, seed, chosen_effort, most_queries, table, first_queries
@@ -192,7 +193,7 @@ def evaluate(
 @contextlib.contextmanager
 def _counting(victim: Victim, max_queries: float | None) -> Iterator[None]:
     """In this block, a model whose calls count gets no copies that fill up a batch, and raises its own errors."""
-    is_metered = max_queries not in (None, math.inf) or victim.reveals != "gradients" or victim.is_remote
+    is_metered = max_queries not in (None, math.inf) or victim.judged.reveals != "gradients" or victim.is_remote
     with (
         hardware.tracing_for(hardware.Device.METERED if is_metered else hardware.current()),
         victim.raising_own_errors(),
