@@ -201,7 +201,7 @@ def _probe(boundary: _Boundary, at: np.ndarray) -> np.ndarray:
     weights = 1 + _times(1 / np.maximum(weights.reshape(len(at), -1).mean(1), 1e-30), weights)
     copies = int(np.clip(_PROBED_VALUES // direction.size, 1, _PROBES))
     each, rounds = np.arange(len(at)).repeat(copies), _PROBES // copies
-    crossing, total, share = np.zeros_like(direction), np.zeros_like(direction), np.zeros(len(at))
+    crossing, total, share = np.zeros_like(direction), np.zeros_like(direction), np.zeros(len(at), "f")
     for _ in range(rounds):
         steps = _sideways(boundary, at[each], weights[each] * _noise(boundary, each), direction[each])
         votes = boundary.breaks(at, _times(boundary.radius[at[each]], direction[each] + _PROBE_SIZE * steps), copies)
