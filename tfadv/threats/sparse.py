@@ -16,7 +16,9 @@ from tfadv.core.tensors import divide_by, example_axes, expand_like, largest, un
 from tfadv.threats.balls import Ball
 from tfadv.threats.room import FAR, Position, Room, check_finite, jump_or_step
 
-K = dict(l1=0.3, gain=1.0, decay=0.3, sat=0, amp=1, pw=1.0, **{})
+_L1_STEP = 0.3  # A step of one budget has this share of epsilon as its L2 length.
+# On a step of one budget, a pixel's claim fades by this share, and the strongest pull adds this share of the range.
+_CLAIM_RATE = 0.5
 _HALVINGS = 22  # The threshold of a projection on the L1 ball is bisected so often.
 
 
@@ -68,7 +70,7 @@ class L1(Ball):
             return tf.sign(gradient) * tf.reshape(tf.gather(spent, tf.argsort(order), batch_dims=1), tf.shape(gradient))
 
         can_move = tf.cast(at.room.towards(gradient) != at.change, tf.float32)
-        small = expand_like(K["l1"] * length, gradient) * unit_length(gradient * can_move)
+        small = expand_like(_L1_STEP * length, gradient) * unit_length(gradient * can_move)
         return jump_or_step(best, small, length, at)
 
     @override
@@ -110,14 +112,14 @@ class L0(Ball):
 
     @override
     def keep_within(self, change: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
-        """Between steps, the other pixels keep a smaller change, which is their claim to a place."""
+        """Between steps, every pixel keeps a change, which is its claim to a place."""
         return change
 
     @override
     def discretise(self, x: tf.Tensor, clean: tf.Tensor, epsilon: tf.Tensor, room: Room) -> tf.Tensor:
-        """The pixels with the largest claims go to the ends of the range."""
+        """The pixels with the largest claims change by twice those, so that they reach the ends of the range sooner."""
         # Rounding must not carry a sum past an end, so this stops a little short of them.
-        return clean + _best_pixels(tf.abs(x - clean), epsilon) * room.clip(K["amp"] * (x - clean)) * (1 - 2**-22)
+        return clean + _best_pixels(tf.abs(x - clean), epsilon) * room.clip(2 * (x - clean)) * (1 - 2**-22)
 
     @override
     def steepest(self, gradient: tf.Tensor) -> tf.Tensor:
@@ -129,14 +131,10 @@ class L0(Ball):
             ends = at.room.towards(gradient)
             return ends * _best_pixels(gradient * ends, at.epsilon)
 
-        share = expand_like(tf.math.divide_no_nan(length, at.epsilon), gradient)
-        gains = gradient * tf.abs(at.room.towards(gradient))
-        g = divide_by(gains, largest(gains))
-        pull = tf.sign(g) * tf.abs(g) ** K["pw"] * (at.room.up - at.room.down)
-        claims = at.room.clip((1 - K["decay"] * share) * at.change + K["gain"] * share * pull)
-        if K["sat"]:
-            claims = tf.where(_best_pixels(tf.abs(claims), at.epsilon) > 0, at.room.towards(claims), claims)
-        return jump_or_step(best, claims - at.change, length, at)
+        rate = expand_like(tf.minimum(_CLAIM_RATE * tf.math.divide_no_nan(length, at.epsilon), 1), gradient)
+        gains = tf.abs(gradient * at.room.towards(gradient))
+        pull = tf.sign(gradient) * tf.sqrt(divide_by(gains, largest(gains))) * (at.room.up - at.room.down)
+        return jump_or_step(best, rate * (pull - at.change), length, at)
 
     @override
     def spread(self, shape: tuple[int, ...], width: float) -> np.ndarray:
@@ -144,7 +142,8 @@ class L0(Ball):
 
     @override
     def sample(self, keys: tf.Tensor, free: tf.Tensor) -> tf.Tensor:
-        return free * (2 * randomness.uniform(keys, 0, tf.shape(free)[1:]) - 1)
+        noise = free * (2 * randomness.uniform(keys, 0, tf.shape(free)[1:]) - 1)
+        return FAR * self.project(noise, tf.fill(tf.shape(free)[:1], self.epsilon))
 
     @override
     def round(self, change: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
