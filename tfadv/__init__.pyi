@@ -17,8 +17,10 @@ from .attacks.nrdm import NRDM as NRDM
 from .attacks.pgd import EOT as EOT
 from .attacks.pgd import PGD as PGD
 from .attacks.pgd import Probit as Probit
+from .attacks.sticker import Sticker as Sticker
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.scoring import Scorer as Scorer
+from .evaluation.sticker import train_sticker as train_sticker
 from .io import audio as audio
 from .objectives.houdini import HoudiniLoss as HoudiniLoss
 from .objectives.houdini import houdini as houdini

@@ -1,10 +1,11 @@
 """The threats beyond L-inf and L2, beside Foolbox, ART and exhaustive baselines, on published MNIST and CIFAR-10 nets.
 
-python -m tests.benchmarks.threats sparse | patch | spatial [MODEL ...]
+python -m tests.benchmarks.threats sparse | patch | sticker | spatial [MODEL ...]
 
 The searches were tuned on `madry_tiny`.
 """
 
+import functools
 import itertools
 import sys
 import time
@@ -83,6 +84,30 @@ def patch(name, count=64, side=4):
     print("  PGD at every second place leaves {:.1%}, {:.1f} s".format(*timed(lambda: sweep(model, x, y, side, 2))))
 
 
+def sticker(name, count=800):
+    """A sticker for class 3, with a third of the image's side. ART's is round, and gets the same area."""
+    from art.attacks.evasion import AdversarialPatchTensorFlowV2
+
+    model, x, y = known.load(common.data_folder(), name)
+    x, y, side = x[:count], y[:count], x.shape[1] // 3
+    (seen, unseen), (labels, truth) = (np.split(part, [len(x) * 3 // 4]) for part in (x, y))
+    scale = side / x.shape[1] * 2 / np.pi**0.5
+
+    def show(title, pasted, seconds):
+        hits = np.argmax(model(pasted), 1)[truth != 3] == 3
+        print(f"{name}, {title}: {hits.mean():.1%} of {len(hits)} become class 3, {seconds:.1f} s", flush=True)
+
+    settings = {"rotation_max": 20.0, "scale_min": 0.8 * scale, "scale_max": 1.2 * scale, "verbose": False}
+    for rate, epochs in ((0.03, 4), (0.1, 4), (0.03, 16), (0.1, 16)):
+        classifier = peers.art_classifier(model, x.shape[1:], 1)
+        attack = AdversarialPatchTensorFlowV2(classifier, learning_rate=rate, max_iter=epochs, **settings)
+        _, seconds = timed(lambda a=attack: a.generate(seen, np.eye(10, dtype="f")[[3] * len(seen)]))
+        show(f"ART, rate {rate}, {epochs} epochs", attack.apply_patch(unseen, scale=None), seconds)
+    train = functools.partial(tfadv.train_sticker, model, (seen, labels), size=side, target=3, light=0, **UNIT)
+    (trained, _), seconds = timed(train)
+    show("train_sticker", trained(unseen), seconds)
+
+
 def spatial(name, count=300):
     model, x, y = right_ones(name, count)
     predict, centre = peers.compiled(model, x.shape[1:]), np.full(2, (x.shape[1] - 1) / 2)
@@ -106,4 +131,4 @@ def spatial(name, count=300):
 
 if __name__ == "__main__":
     for model_name in sys.argv[2:] or ("wong_kolter", "cifar_cnn_a_adv"):
-        {"sparse": sparse, "patch": patch, "spatial": spatial}[sys.argv[1]](model_name)
+        {"sparse": sparse, "patch": patch, "sticker": sticker, "spatial": spatial}[sys.argv[1]](model_name)

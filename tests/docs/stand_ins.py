@@ -90,6 +90,7 @@ def write_files(folder):
     Image.fromarray(rng.integers(0, 12, (SIDE, SIDE), np.uint8)).save(path("camvid/test/masks/a.png"))
     path("rows.csv").write_text("amount,visits,country,label\n0.5,1,DE,0\n-0.5,0,FR,1\n")
     fraud_model().save(path("fraud.keras"))
+    np.savez(path("digits.npz"), x=pictures(rng, 4), y=[0, 1, 0, 1])
     path("labels.csv").write_text("file,label\ncat/a.jpg,0\ndog/b.jpg,1\n")
     for name in ("a.flac", "b.wav", "librispeech/dev-clean/1/2/1-2-0.flac"):
         tfadv.audio.write_audio(path(name), rng.uniform(-0.01, 0.01, 1600))

@@ -35,7 +35,7 @@ PROGRAMS_NOT_RUN = {
     "export": "the same",
 }
 # Added to a command whose default would take minutes.
-SHORTER = {"train-generator": ["--steps", "1"]}
+SHORTER = {"train-generator": ["--steps", "1"], "train-sticker": ["--steps", "1"]}
 
 
 def blocks(page):
@@ -67,7 +67,8 @@ def sandbox(files, tmp_path, monkeypatch, unoptimised):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "page"))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("A block used the network."))
     stand_ins.replace_networks(monkeypatch)
-    for command in ("attack", "demo", "evaluate", "export", "train_generator"):  # It would change the environment.
+    for command in ("attack", "demo", "evaluate", "export", "train_generator", "train_sticker"):
+        # Loading TensorFlow as a command does would change the environment.
         monkeypatch.setattr(f"tfadv.cli.{command}.load_tensorflow", lambda **_: None)
     with mock.patch.dict(keras.saving.get_custom_objects()):
         yield

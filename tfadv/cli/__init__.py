@@ -41,12 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from tfadv.cli import attack, compare, demo, evaluate, export, train_generator  # `main` reports a failed import.
+    # The commands are imported here, so that `main` reports a failed import.
+    from tfadv.cli import attack, compare, demo, evaluate, export, train_generator, train_sticker
 
     parser = _Parser(prog="tfadv", description="Test how robust your models are to small input changes.")
     parser.add_argument("--version", action="version", version=f"tfadv {tfadv.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (demo, evaluate, compare, attack, train_generator, export):
+    for module in (demo, evaluate, compare, attack, train_generator, train_sticker, export):
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

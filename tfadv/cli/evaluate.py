@@ -12,9 +12,7 @@ from tfadv.io.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser, "model")
-    parser.add_argument(
-        "data", type=Path, metavar="DATA", help="class folders, a CSV, masks, COCO JSON, LibriSpeech, .npz"
-    )
+    options.add_data_arguments(parser)
     threat.add_arguments(parser)
     parser.add_argument(
         "--effort",
@@ -23,14 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="up to 30, 150 or 1,000 model calls for each example (default: standard)",
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="gets the report; a killed run resumes")
-    parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
     parser.add_argument("--label-column", metavar="NAME", help="the column of a table that holds the labels")
     parser.add_argument("--surrogate", metavar="MODEL", help="the float model, whose gradients a shipped one borrows")
     parser.add_argument("--max-queries", type=int, metavar="N", help="the most queries on any one example")
     parser.add_argument(
         "--header", action="append", default=[], metavar="NAME:VALUE", help="for a URL, such as a token"
     )
-    parser.add_argument("--classes", metavar="FILE", help="the model's class names, one on each line; or ids, or order")
     parser.add_argument(
         "--attack", action="append", help="a name or a .keras file, in place of the default set; or default"
     )
@@ -55,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     threat.check(args)
     is_table = threat.is_on_columns(args) and args.data.suffix.lower() != ".npz"
-    files = None if is_table else _read_files(args)
+    files = None if is_table else options.read_data(args, needs_range=not threat.is_on_columns(args))
     load_tensorflow(onednn=bool(files and files.holds_images))
     from tfadv.data.columns import read_columns
     from tfadv.evaluation.evaluate import evaluate
@@ -96,17 +92,6 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print(f"tfadv: the gate at {level:g} failed. {printable(reason)}", file=sys.stderr)
     return 1
-
-
-def _read_files(args: argparse.Namespace) -> Any:
-    """The data set, which is checked before TensorFlow is loaded."""
-    from tfadv import data as datasets
-
-    data = datasets.read(args.data, args.task, labels=args.labels, classes=args.classes, sample_rate=args.sample_rate)
-    knows_no_range = "://" in args.model or Path(args.model.partition(":")[0]).exists()
-    if args.value_range is None and data.sample_rate is None and knows_no_range and not threat.is_on_columns(args):
-        raise ValueError("Give --value-range: the range in which the model takes its input, such as 0 1 or 0 255.")
-    return data
 
 
 def _gate(args: argparse.Namespace, task: Any) -> float | None:

@@ -32,6 +32,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, name: str = "--model") 
     )
 
 
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", type=Path, metavar="DATA", help="class folders, a CSV, masks, COCO JSON, LibriSpeech, .npz"
+    )
+    parser.add_argument("--labels", type=Path, metavar="PATH", help="the CSV, masks or JSON, if DATA has only images")
+    parser.add_argument("--classes", metavar="FILE", help="the model's class names, one on each line; or ids, or order")
+
+
 def add_attack_arguments(parser: argparse.ArgumentParser, name: str = "--attack") -> None:
     parser.add_argument(name, metavar="ATTACK", help=_ATTACK_HELP + " (default: houdini with --model, else nrdm)")
     parser.add_argument("--epsilon", type=pixel_budget, help="the largest change, in 0..255 (default: 16)")
@@ -64,6 +72,18 @@ def _option(text: str) -> tuple[str, Any]:
         return name, {"True": True, "False": False, "None": None}.get(value, value)
 
 
+def read_data(args: argparse.Namespace, *, needs_range: bool = True) -> Any:
+    """The data set, which is checked before TensorFlow is loaded."""
+    from tfadv import data as datasets
+
+    rate = getattr(args, "sample_rate", 16000)
+    data = datasets.read(args.data, args.task, labels=args.labels, classes=args.classes, sample_rate=rate)
+    knows_no_range = "://" in args.model or Path(args.model.partition(":")[0]).exists()
+    if needs_range and args.value_range is None and data.sample_rate is None and knows_no_range:
+        raise ValueError("Give --value-range: the range in which the model takes its input, such as 0 1 or 0 255.")
+    return data
+
+
 def build_task(args: argparse.Namespace, kind: str | None = None) -> Any:
     """`kind` is that of the data, if there is any."""
     from tfadv import tasks, zoo
@@ -91,8 +111,8 @@ def build_victim(args: argparse.Namespace, *, pixels: bool = False) -> Any:
     output = int(args.output) if (args.output or "").isdecimal() else args.output
     if not (headers := getattr(args, "header", None)):
         return Victim(load_model(args.model, trust=args.trust), scaling, output)
-    if not all(":" in header for header in headers):
-        raise ValueError("Give --header as NAME:VALUE.")
+    if "://" not in args.model or not all(":" in header for header in headers):
+        raise ValueError("Give --header as NAME:VALUE, and only with a URL as the model.")
     pairs = (map(str.strip, header.split(":", 1)) for header in headers)
     return Victim(Endpoint(args.model, headers={name: value for name, value in pairs}), scaling, output)
 

@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import Any
 
 _ONE_HOT = "one-hot"
+_KINDS = ("patch", "spatial", "corruptions")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what the attacker may do")
     group.add_argument("--epsilon", type=number, help="the budget in the units of --value-range, or 8/255")
-    group.add_argument("--norm", choices=["inf", "2"], help="(default: inf)")
+    group.add_argument("--norm", choices=["inf", "2", "1", "0"], help="0 counts pixels (default: inf)")
+    group.add_argument(
+        "--threat",
+        nargs="+",
+        metavar=("KIND", "NAME=VALUE"),
+        help="in place of --epsilon: patch size=6, spatial rotation=30 shift=3, or corruptions severity=3",
+    )
     group.add_argument(
         "--column",
         action="append",
@@ -31,13 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(args: argparse.Namespace) -> None:
     """Refuses options that do not go together."""
-    if is_on_columns(args):
+    if args.threat:
+        if args.epsilon is not None or args.norm or is_on_columns(args):
+            raise ValueError("--threat holds the whole budget, so leave out --epsilon, --norm and the columns.")
+        if args.threat[0].lower() not in _KINDS or not all("=" in setting for setting in args.threat[1:]):
+            raise ValueError(f"Give --threat one of {', '.join(_KINDS)}, and then its settings, as in: patch size=6.")
+    elif is_on_columns(args):
         if args.epsilon is not None or args.norm:
             raise ValueError("The columns' rules are the whole budget, so leave out --epsilon and --norm.")
         if args.column_range and args.value_range:
             raise ValueError("Give --value-range for all columns, or --column-range for some, but not both.")
     elif args.epsilon is None or args.column_range:
-        raise ValueError("Give --epsilon; or, for a table, --column or --columns.")
+        raise ValueError("Give --epsilon or --threat; or, for a table, --column or --columns.")
     elif args.value_range == [0, 255] and 0 < args.epsilon < 0.5:
         raise ValueError(
             f"--epsilon is less than a level of 0..255. If you counted in 0..1, use {255 * args.epsilon:.3g}."
@@ -52,6 +64,13 @@ def build(args: argparse.Namespace, *, by_position: bool = False) -> dict[str, A
     """The arguments `threat` and `value_range` of `evaluate`. With `by_position`, the columns have no names."""
     from tfadv import threats
 
+    if args.threat:
+        kind, *settings = args.threat
+        try:
+            built = getattr(threats, kind.title())(**dict(map(_setting, settings)))
+        except TypeError as error:
+            raise ValueError(f"The {kind} threat needs other settings: {error}") from None
+        return {"threat": built, "value_range": args.value_range}
     if not is_on_columns(args):
         return {"threat": threats.resolve(None, args.epsilon, args.norm), "value_range": args.value_range}
     rules = {}
@@ -71,6 +90,11 @@ def number(text: str) -> float:
     except (ValueError, ZeroDivisionError):
         pass
     raise argparse.ArgumentTypeError(f"{text} is not a number of at least 0, such as 0.03 or 8/255.")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """A threat's argument. Several values stand between commas, and a size may also be written as 6x8."""
+    return _rule(text.replace("x", ",") if text.startswith("size=") else text)
 
 
 def _rule(text: str) -> tuple[str, Any]:
