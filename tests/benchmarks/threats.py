@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.threats sparse | patch | sticker | spatial [MODEL ...]
 
-The searches were tuned on `madry_tiny`.
+The searches were tuned on `madry_tiny`, and the one for a place also on the first 64 examples of the other two.
 """
 
 import functools
@@ -30,10 +30,11 @@ def timed(function):
     return function(), time.perf_counter() - started
 
 
-def right_ones(name, count):
+def right_ones(name, count, first=0):
     model, x, y = known.load(common.data_folder(), name)
-    is_right = model.predict(x[:count], verbose=0).argmax(1) == y[:count]
-    return model, x[:count][is_right], y[:count][is_right].astype("int32")
+    x, y = x[first : first + count], y[first : first + count].astype("int32")
+    is_right = model.predict(x, verbose=0).argmax(1) == y
+    return model, x[is_right], y[is_right]
 
 
 class L0FMN(foolbox.attacks.L0FMNAttack):
@@ -78,7 +79,7 @@ def sweep(model, x, y, side, stride):
 
 
 def patch(name, count=64, side=4):
-    model, x, y = right_ones(name, count)
+    model, x, y = right_ones(name, count, first=100)
     report = tfadv.evaluate(model, (x, y), threat=tfadv.threats.Patch(side), **UNIT)
     print(name, len(x), report.attacks, report.results["model_calls"] // len(x), f"{report.results['seconds']:.1f} s")
     print("  PGD at every second place leaves {:.1%}, {:.1f} s".format(*timed(lambda: sweep(model, x, y, side, 2))))

@@ -18,7 +18,7 @@ class Effort(NamedTuple):
         smallest_share: they also end at this share of epsilon, below which a change is only scaled down.
         searches_for_distance: how often new restarts then look for a still smaller change.
         combinations: the most combinations of a table's values that are all tried.
-        places: a patch is tried at so many places along each side of the image, or half as many under a graded metric.
+        places: the most places of a patch along each side of the image. A graded metric gets a quarter of them.
         is_full: false for an effort that leaves out the curve and the costly checks, and so passes no gate.
     """
 
@@ -32,7 +32,7 @@ class Effort(NamedTuple):
     smallest_share: float
     searches_for_distance: int = 0
     combinations: int = 4096
-    places: int = 8
+    places: int = 16
     is_full: bool = True
 
     def allowance(self, examples: int) -> float:
@@ -49,7 +49,7 @@ EFFORTS = {
     for effort in (
         Effort("quick", 30, 2_000, 3, 0.0, 0, 1.0, 1.0, combinations=64, places=0, is_full=False),
         Effort("standard", 150, 30_000, 20, 1.2, 4, 0.03, 1 / 8),
-        Effort("thorough", 1000, 3_000_000, 150, 3.0, 12, 0.003, 0.0, 2, combinations=65536, places=24),
+        Effort("thorough", 1000, 3_000_000, 150, 3.0, 12, 0.003, 0.0, 2, combinations=65536, places=32),
     )
 }
 

@@ -15,6 +15,7 @@ from tfadv.evaluation.scoring import Scores
 from tfadv.evaluation.search import run_search
 from tfadv.evaluation.search.columns import search_columns
 from tfadv.evaluation.search.decisions import NORMS, search_decisions
+from tfadv.evaluation.search.places import search_places
 from tfadv.tasks import Task
 from tfadv.victims.victim import Victim
 
@@ -67,6 +68,8 @@ def fall_back(findings: Findings, rows: np.ndarray) -> None:
     fallbacks, reveals = fallbacks_of(findings), findings.model.scorer.victim.judged.reveals
     if len(left(fallbacks.adaptive)):
         search_adaptively(findings, left(fallbacks.adaptive))
+    if findings.model.scorer.has_cut or findings.lacks_gradient.any() or findings.is_random:
+        search_places(findings, fallbacks.adaptive, rows[findings.worst.survives[rows]])
     if findings.plan.table:  # The column search follows on every table.
         return
     with findings.on_top():

@@ -24,7 +24,6 @@ from tfadv.tasks import Task
 from tfadv.threats import Threat
 from tfadv.victims.victim import Victim
 
-PLACES = "place search"  # This row of a report follows the default search, under a patch.
 _SAMPLES = 10  # An adaptive attack on a random model averages this many gradients on each step.
 
 
@@ -88,6 +87,11 @@ class PlannedAttack:
         twin = copy.copy(self)
         twin.name = name
         return twin
+
+    @property
+    def for_places(self) -> "PlannedAttack":
+        """The row of the report that follows this search under a patch."""
+        return self.renamed("adaptive place search" if self.adaptive else "place search")
 
     @functools.cached_property
     def for_a_sample(self) -> "PlannedAttack":

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfadv.evaluation import checks
 from tfadv.evaluation.findings import Findings
-from tfadv.evaluation.plan import PLACES, PlannedAttack, ScoredModel
+from tfadv.evaluation.plan import PlannedAttack, ScoredModel
 from tfadv.evaluation.search import run_search, search_for
 from tfadv.evaluation.search.columns import drop_needless_changes
 from tfadv.evaluation.search.distances import Distances
@@ -26,7 +26,6 @@ def attack_window(evaluated: Findings, others: Sequence[Findings]) -> None:
     for findings in (evaluated, *others):
         _run_attacks(findings, others if findings is evaluated else ())
         checks.run_checks(findings)
-        _try_places(findings)
         _attack_other_metrics(findings)
     _trace_curve(evaluated)
     if evaluated.plan.table:
@@ -38,6 +37,7 @@ def _run_attacks(findings: Findings, others: Sequence[Findings]) -> None:
     for attack in findings.model.attacks:
         if attack is findings.model.search:
             _run_default_search(findings, attack)
+            search_places(findings, attack, findings.survivors)
         elif attack.follows_tables:
             findings.attack(attack, findings.survivors, run=search_for(findings, attack).open)
         else:
@@ -66,15 +66,6 @@ def _searching_attack(model: ScoredModel, findings: Findings) -> PlannedAttack |
     was_needed = any(attack.adaptive and not attack.is_cut for attack in findings.used_fallbacks)
     attack = model.fallbacks.adaptive if model.fallbacks and was_needed else model.search
     return None if attack is None or attack.is_cut else attack
-
-
-def _try_places(findings: Findings) -> None:
-    plan, attack = findings.plan, _searching_attack(findings.model, findings)
-    if attack and plan.effort.places and min(plan.threat.rectangle(plan.epsilon) or [0]):
-        with findings.on_top():
-            findings.attack(
-                attack.renamed(PLACES), findings.survivors, run=lambda rows: search_places(findings, attack, rows)
-            )
 
 
 def _attack_other_metrics(findings: Findings) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfadv.evaluation.checks import CHECKS, CHECKS_AFTER_FALLBACK
-from tfadv.evaluation.plan import PLACES, Plan, PlannedAttack
+from tfadv.evaluation.plan import Plan, PlannedAttack
 from tfadv.evaluation.resume import Record
 from tfadv.evaluation.windows import Window
 from tfadv.report import verdict
@@ -113,7 +113,9 @@ class _ModelSummary:
         return round(self._values(section, name, field).sum())
 
     def attacks(self) -> list[PlannedAttack]:
-        later = [*(self.model.fallbacks or ()), *([self.model.search.renamed(PLACES)] if self.model.search else [])]
+        later = [self.model.search.for_places] if self.model.search else []
+        if fallbacks := self.model.fallbacks:
+            later += [fallbacks.adaptive, fallbacks.adaptive.for_places, *fallbacks[1:]]
         used = [attack for attack in later if self.total("attack", attack.name, "examples")]
         return [*self.model.attacks, *used]
 

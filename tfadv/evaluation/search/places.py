@@ -15,22 +15,36 @@ from tfadv.evaluation.search.recipes import MARGIN, Recipe
 from tfadv.threats import ranges
 
 _FIRST_STEPS, _MORE_STEPS, _NEAR_STEPS = 5, 24, 10
-_BEAM = 6  # So many of an example's places get the longer run.
+_RIVALS = 5  # The best place is tried for so many rivals, the next for one fewer, and so on.
 _NEIGHBOURS = [shift for shift in itertools.product((-1, 0, 1), repeat=2) if any(shift)]
 
 
-def search_places(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:
-    """Goes on from the default search, on the rows that it has left."""
+def search_places(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> None:
+    """Goes on from the search of that attack, as a row of the report, if the threat is a patch."""
+    plan = findings.plan
+    if plan.effort.places and min(plan.threat.rectangle(plan.epsilon) or [0]) and len(rows) and not attack.is_cut:
+        with findings.on_top():
+            findings.attack(attack.for_places, rows, run=lambda rows: _search(findings, attack, rows))
+
+
+def _search(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Trial:
     plan, window, before = findings.plan, findings.window, findings.calls
     search, sides = search_for(findings, attack), np.array(plan.threat.rectangle(plan.epsilon))
-    count = plan.effort.places if findings.task.is_right_or_wrong else plan.effort.places // 2
     spare = {row: np.array(window.inputs[row].shape[:2]) - sides for row in rows}
+    widest = max(int(one.max()) for one in spare.values())
+    # Neighbouring places overlap by half or more, unless that would make them too many.
+    most = plan.effort.places if findings.task.is_right_or_wrong else plan.effort.places // 4
+    count = min(most, max(-(-2 * widest // sides.min()) + 1, most // 2), widest + 1)
 
-    def run(starts: dict[int, np.ndarray], steps: int, size: tuple[float, float]) -> Scores:
+    def run(starts: dict[int, np.ndarray], steps: int, size: tuple[float, float], rank: int = MARGIN) -> Scores:
         """Attacks the survivors among those rows. The others count as they are."""
         if not len(left := np.array([row for row in starts if search.best.survives[row]], int)):
             return search.best
-        aims = {"aim": MARGIN} if findings.task.is_right_or_wrong else {"sigma": findings.task.relative_sigma}
+        aims = (
+            {"aim": min(rank, findings.clean.leads.shape[1] - 2), "aim_until": 0.6}
+            if findings.task.is_right_or_wrong
+            else {"sigma": findings.task.relative_sigma}
+        )
         recipe = Recipe(
             steps, "rivals" if findings.task.is_right_or_wrong else "houdini", size=size, softness=0.1, **aims
         )
@@ -41,6 +55,11 @@ def search_places(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -
         low, high = ranges.for_scaling(plan.value_range, x)
         x[top : top + sides[0], left : left + sides[1]] = 0.501 * np.asarray(low) + 0.499 * np.asarray(high)
         return x
+
+    def scrambled(row: int, version: np.ndarray) -> np.ndarray:
+        x = window.inputs[row].astype("f")
+        low, high = ranges.for_scaling(plan.value_range, x)
+        return np.where(version != window.inputs[row], findings.random.uniform(low, high, x.shape).astype("f"), x)
 
     def shifted(row: int, shift: np.ndarray) -> np.ndarray:
         x, best = window.inputs[row].astype("f"), search.best.x[row]
@@ -56,11 +75,14 @@ def search_places(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -
         found = run({row: grey(row, share) for row in rows if search.best.survives[row]}, _FIRST_STEPS, (1, 0.4))
         for index, kept in enumerate(beam):  # This inserts each row's result into its own ranking.
             beam[index], found = kept.worst_with(found), found.replacing(kept.take(found.worse_than(kept)))
-        beam += [found] * (len(beam) < min(_BEAM, count))
+        beam = [*beam, found][:count]
     for kept in beam:
         run({row: kept.x[row] for row in rows}, _MORE_STEPS, (0.6, 0.05))
+    # A patch has many local optima, so the best places are also started anew, towards each of the nearest rivals.
+    for index, kept in enumerate(beam if findings.task.is_right_or_wrong else ()):
+        for rank in range(max(_RIVALS - index, 1)):
+            run({row: scrambled(row, kept.x[row]) for row in rows}, _MORE_STEPS, (1, 0.05), rank)
 
-    widest = max((int(one.max()) for one in spare.values()), default=0)
     distance, left = max(widest // (2 * count), 1), rows
     for _ in range(count):
         earlier = search.best
