@@ -92,21 +92,29 @@ def sticker(name, count=800):
     model, x, y = known.load(common.data_folder(), name)
     x, y, side = x[:count], y[:count], x.shape[1] // 3
     (seen, unseen), (labels, truth) = (np.split(part, [len(x) * 3 // 4]) for part in (x, y))
+    unseen = np.resize(unseen[truth != 3], (400, *x.shape[1:]))
     scale = side / x.shape[1] * 2 / np.pi**0.5
 
     def show(title, pasted, seconds):
-        hits = np.argmax(model(pasted), 1)[truth != 3] == 3
-        print(f"{name}, {title}: {hits.mean():.1%} of {len(hits)} become class 3, {seconds:.1f} s", flush=True)
+        hits, area = np.argmax(model(pasted), 1) == 3, np.any(np.abs(pasted - unseen) > 0.02, 3).sum((1, 2)).mean()
+        print(f"{name}, {title}: {hits.mean():.1%} of {len(hits)} become class 3, {area:.0f} px, {seconds:.1f} s")
 
+    # ART 1.20 fills by reflection, which tiles its patch over the whole image. This gives it a single one.
+    warp = tf.raw_ops.ImageProjectiveTransformV3
+    tf.raw_ops.ImageProjectiveTransformV3 = lambda **given: warp(**{**given, "fill_mode": "CONSTANT"})
     settings = {"rotation_max": 20.0, "scale_min": 0.8 * scale, "scale_max": 1.2 * scale, "verbose": False}
-    for rate, epochs in ((0.03, 4), (0.1, 4), (0.03, 16), (0.1, 16)):
+    for rate, epochs in ((0.03, 4), (0.03, 16), (0.1, 16)):
         classifier = peers.art_classifier(model, x.shape[1:], 1)
         attack = AdversarialPatchTensorFlowV2(classifier, learning_rate=rate, max_iter=epochs, **settings)
         _, seconds = timed(lambda a=attack: a.generate(seen, np.eye(10, dtype="f")[[3] * len(seen)]))
-        show(f"ART, rate {rate}, {epochs} epochs", attack.apply_patch(unseen, scale=None), seconds)
+        show(
+            f"ART, rate {rate}, {epochs} epochs",
+            attack.apply_patch(unseen, scale=None),
+            seconds,
+        )
     train = functools.partial(tfadv.train_sticker, model, (seen, labels), size=side, target=3, light=0, **UNIT)
     (trained, _), seconds = timed(train)
-    show("train_sticker", trained(unseen), seconds)
+    show("train_sticker", trained(unseen, seed=np.arange(400)).numpy(), seconds)
 
 
 def spatial(name, count=300):

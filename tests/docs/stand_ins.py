@@ -122,6 +122,8 @@ def names(page):
             "fraud_model": fraud_model(),
             "columns": {"amount": [0.5, 1], "visits": [1, 0], "country": ["DE"] * 2},
         }
+    if Path(page).stem == "threats":
+        found |= {"photos": pictures(rng, 4), "classes": [0, 1, 0, 1]}
     if Path(page).stem == "serving":
         tfadv.Generator(epsilon=16, value_range=(0, 255)).save("generator.keras")
     if Path(page).stem == "hardening":
