@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import skimage
 from matplotlib.figure import Figure
+from PIL import Image
 
 import tfadv
 from tests import known
@@ -45,7 +46,10 @@ def camvid():
 
 
 def picture():
-    model, x = tfadv.zoo.load("resnet50"), skimage.data.chelsea()[None, 20:244, 110:334]
+    model, x = (
+        tfadv.zoo.load("resnet50"),
+        np.array(Image.fromarray(skimage.data.coffee()[:, 100:500]).resize((224, 224)))[None],
+    )
     names, figure = hub.imagenet_classes(), Figure(figsize=(11, 2.4), layout="constrained")
     threats = [L1(5000), L0(50), Patch(40), Spatial(30, 20, 0.1), Corruptions(5)]
     versions = [x, *(tfadv.Houdini(model, threat=one, value_range=(0, 255), steps=40)(x) for one in threats)]
