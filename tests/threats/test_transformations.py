@@ -159,3 +159,16 @@ def test_a_stored_or_exported_attack_gives_the_same(threat, tmp_path):
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "attack.keras").layers[0](x, y), expected)
     served = tf.saved_model.load(tmp_path / "saved").signatures["serving_default"](images=x, labels=y.astype("int32"))
     np.testing.assert_allclose(served["adversarial"], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_person_whose_head_leaves_the_image_is_still_scored():
+    def lost_without_the_head(x):
+        return x * tf.sign(tf.reduce_max(x[..., :1], [1, 2], keepdims=True) - 0.8)
+
+    joints = np.float32([[12.5, 1.5, 1], [12.5, 8.5, 1], [8.5, 14.5, 1]])
+    cells = np.stack(np.meshgrid(np.arange(24), np.arange(24)), -1) + 0.5
+    x = np.exp(-np.sum((cells[:, :, None] - joints[:, :2]) ** 2, -1) / 12).astype("f")
+    task, data = tfadv.tasks.Pose(head=(0, 1)), (x[None], joints[None])
+    report = tfadv.evaluate(lost_without_the_head, data, task, threat=Spatial(shift=5), value_range=(0, 1))
+    assert (report.clean, report.worst_case) == (1, 0)

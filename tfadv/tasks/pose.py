@@ -126,6 +126,17 @@ class Pose(Task):
         near = squared < (self.threshold * size[:, None, None]) ** 2
         return Joints(squared, near, visible, visible & (size[:, None] > 0))
 
+    def stack_labels(self, labels: list[Any]) -> tf.Tensor:
+        """Writes the head size into a fourth column, so that it stays known if a move takes the head out of view."""
+        return super().stack_labels([self._with_head_size(np.asarray(joints, np.float32)) for joints in labels])
+
+    def _with_head_size(self, joints: np.ndarray) -> np.ndarray:
+        if self.head is None or joints.shape[1:] != (3,) or max(self.head) >= len(joints):
+            return joints
+        ends = joints[list(self.head)]
+        size = np.linalg.norm(ends[0, :2] - ends[1, :2]) if np.all(ends[:, 2] > 0) else 0
+        return np.pad(joints, [(0, 0), (0, 1)], constant_values=size)
+
     def label_spec(self, answers: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([*answers.shape[:-1], 3 if self.head else 4])
 
