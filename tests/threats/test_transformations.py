@@ -172,3 +172,25 @@ def test_a_person_whose_head_leaves_the_image_is_still_scored():
     task, data = tfadv.tasks.Pose(head=(0, 1)), (x[None], joints[None])
     report = tfadv.evaluate(lost_without_the_head, data, task, threat=Spatial(shift=5), value_range=(0, 1))
     assert (report.clean, report.worst_case) == (1, 0)
+
+
+def test_a_list_of_points_is_not_moved_as_if_it_were_a_map():
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="points or boxes"):
+        tfadv.tasks.Regression().move_labels(tf.ones((1, 14, 2)), Spatial(30).warp(MOVE, tf.ones((1, 20, 20, 1))))
+
+
+def test_hardening_with_noise_does_not_train_on_unmoved_masks():
+    model, x, masks = squares()
+    training = tfadv.AdversarialTraining(model, tfadv.Noise(threat=Spatial(30, 4), value_range=(0, 1)))
+    training.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match="To move labels"):
+        training.fit(x, masks, verbose=0)
+
+
+@pytest.mark.slow
+def test_trades_trains_under_a_transformation():
+    model, x, y = blobs(8)
+    attack = tfadv.PGD(model, threat=Spatial(20), value_range=(0, 255), steps=2)
+    training = tfadv.AdversarialTraining(model, attack, trades=6)
+    training.compile("sgd")
+    assert np.isfinite(training.fit(x, y, verbose=0).history["loss"][0])

@@ -20,6 +20,7 @@ from tfadv.victims.graph.logits import Model
 
 _ERRORS, _SHARES = ("mae", "rmse", "abs_rel"), ("delta1", "within")
 _RELATIVE = ("abs_rel", "delta1")
+_LONGEST_VECTOR = 4  # Labels with an axis this short are taken for a list of points or boxes, and not for a map.
 _RATIO = 1.25  # delta1 counts the answers that are off by less than this factor.
 _LARGEST = 1e15  # An infinite output would make scores NaN. The squares of a large map of these are still finite.
 _BLOCKS = 4  # An example's values are split into this many runs, each of which may be pushed up or down.
@@ -111,6 +112,13 @@ class Regression(Task):
         """A map moves, and what comes from outside the image does not count. Numbers and vectors stay."""
         if labels.shape.rank < 3:
             return labels
+        if labels.shape.rank == 3:
+            require(
+                tf.reduce_min(tf.shape(labels)[1:]) > _LONGEST_VECTOR,
+                "Labels of the shape {} look like points or boxes, which Regression cannot move with the image. Define "
+                "move_labels in a subclass; or flatten them if they stay, or add a channel axis if they are maps.",
+                tf.shape(labels)[1:],
+            )
         if self.invalid is None and not labels.dtype.is_floating:
             raise ValueError("Maps of integers need Regression(invalid=) to mark what comes from outside the image.")
         outside = np.nan if self.invalid is None else self.invalid

@@ -235,8 +235,8 @@ class AdversarialTraining(AttackModel):
         return getattr(self.attack.victim, name) if self._holds_model else None
 
     def _diverging(self, attack: Attack) -> Attack:
-        """PGD and its subclasses raise TRADES's divergence. Other attacks keep their own objective."""
-        if not isinstance(attack, PGD):
+        """PGD and its subclasses raise TRADES's divergence. Other attacks, and transformations, keep their own."""
+        if not isinstance(attack, PGD) or attack.threat.transformation:
             return attack
         changes = {"task": _Divergence(from_logits=self._task.from_logits), "random_start": True}
         return attack.from_config({**attack.get_config(), **changes})
@@ -268,7 +268,9 @@ class AdversarialTraining(AttackModel):
             options["epsilon"] = tf.maximum(options["epsilon"], min(grid, attack.epsilon))
         if self._task.audio:
             options["region"] = _unpadded(self._attacked(x))
-        if attack.threat.moves_labels and self._task.spatial_labels:
+        # An attack without a task counts as one on a classifier, whose labels are never maps.
+        has_maps = attack.task is None and any(len(getattr(part, "shape", ())) > 2 for part in tf.nest.flatten(y))
+        if attack.threat.moves_labels and (self._task.spatial_labels or has_maps):
             return self._move(attack, x, y, **options)
         if attack.victim and attack.victim.input:
             return attack(x, self._labels(y), **options), y
