@@ -194,3 +194,9 @@ def test_trades_trains_under_a_transformation():
     training = tfadv.AdversarialTraining(model, attack, trades=6)
     training.compile("sgd")
     assert np.isfinite(training.fit(x, y, verbose=0).history["loss"][0])
+
+
+def test_corruptions_that_max_queries_leaves_out_are_not_shown_as_harmless():
+    model, x, y = blobs(4)
+    with pytest.raises(ValueError, match="more queries"):
+        tfadv.evaluate(model, (x, y), threat=Corruptions(5), value_range=(0, 255), max_queries=20)

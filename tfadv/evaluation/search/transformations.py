@@ -31,6 +31,13 @@ def search_transformations(
     threat, before = attack.threat.transformation, findings.calls
     assert threat
     score = functools.partial(_score, findings, attack, threat)
+    # A setting that was left out would show in the table as harmless.
+    needed = findings.draws * sum(map(len, threat.listed().values()))
+    if needed and (lacking := needed - findings.queries_left.min()) > 0:
+        raise ValueError(
+            f"Trying all {threat.describe()} takes {lacking:.0f} more queries for each example than max_queries leaves. "
+            "Raise it, or give fewer kinds or a lower severity."
+        )
     for kind, listed in threat.listed().items():
         for settings in listed:
             scores = score(findings.window.rows, np.tile(settings, (len(findings.window), 1)))
