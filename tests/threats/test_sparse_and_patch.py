@@ -129,3 +129,28 @@ def test_hidden_gradients_do_not_raise_the_figure_by_much(threat, disguise):
 def test_a_threat_that_does_not_fit_is_refused(budget, shape, message):
     with pytest.raises(ValueError, match=message):
         tfadv.evaluate(lambda x: 1 / 0, (np.zeros((2, *shape), "f"), [0, 1]), value_range=(0, 1), **budget)
+
+
+def _with_a_trigger(side):
+    """A model of an image's brightness, whose answer a white spot at one place reverses. No gradient leads there."""
+
+    def model(x):
+        trigger = tf.nn.relu(tf.reduce_mean(x[:, 5:7, 5:7], [1, 2, 3]) - 0.8)
+        score = (tf.reduce_mean(x, [1, 2, 3]) - 0.2) * (1 - 100 * trigger)
+        return tf.stack([-score, score], 1)
+
+    return model, (np.full((1, side, side, 1), 0.3, "f"), np.ones(1, int))
+
+
+@pytest.mark.slow
+def test_a_white_patch_that_no_gradient_leads_to_is_found():
+    report = tfadv.evaluate(*_with_a_trigger(12), threat=tfadv.threats.Patch(3), value_range=(0, 1), curve=[])
+    assert (report.clean, report.worst_case) == (1, 0)
+    assert "has gaps" not in str(report)
+
+
+@pytest.mark.slow
+def test_the_report_says_if_the_places_do_not_cover_the_image():
+    report = tfadv.evaluate(*_with_a_trigger(20), threat=tfadv.threats.Patch(1), value_range=(0, 1), curve=[])
+    assert report.results["places_have_gaps"]
+    assert "has gaps" in " ".join(str(report).split())

@@ -51,6 +51,7 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "class_count": None if reveals == "labels" else plan.task.class_count(model.statistics("clean", "")),
         "columns": model.columns(),
         "allowed": plan.threat.explain(),
+        "places_have_gaps": bool(model.total("search", "", "has_gaps")),
         "corruptions": model.listed(),
         "exhaustive": model.was_exhaustive(),
         "grey_level": _grey_level(plan, first_window.inputs[0]),

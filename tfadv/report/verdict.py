@@ -73,6 +73,11 @@ def sentences(results: Results) -> list[str]:
     if results["status"] == "measured" and not results["default_attacks"] and not results.get("exhaustive"):
         found.append("It holds for the attacks that were named; the default set may find more.")
     found += filter(None, [_more_effort(results)])
+    if results.get("places_have_gaps"):
+        found.append(
+            "The grid of the patch's places has gaps, so a weakness at one small place may have been missed: "
+            "a thorough effort, or a larger patch, leaves fewer."
+        )
     if results["higher_is_better"] and _estimate(results, "clean")["value"] < 0.15 and beats_a_constant(results):
         found.append("The clean figure is low: check the order of the classes and the preprocessing.")
     found += filter(None, [_unfair_sample(results), _tiny_budget(results), _rounded_budget(results)])

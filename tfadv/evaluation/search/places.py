@@ -56,6 +56,15 @@ def _search(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Tria
         x[top : top + sides[0], left : left + sides[1]] = 0.501 * np.asarray(low) + 0.499 * np.asarray(high)
         return x
 
+    def plain(row: int, share: tuple[float, float], end: int) -> np.ndarray:
+        """The patch at that end of the value range, in the input's own dtype."""
+        example, (top, left) = window.examples[row], np.rint(spare[row] * share).astype(int)
+        x, value = example.x.copy(), ranges.for_scaling(plan.value_range, example.x)[end]
+        if x.dtype.kind in "iu":
+            value = np.clip((np.ceil, np.floor)[end](value), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        x[top : top + sides[0], left : left + sides[1]] = value
+        return x if example.region is None else np.where(example.region, x, example.x)
+
     def scrambled(row: int, version: np.ndarray) -> np.ndarray:
         x = window.inputs[row].astype("f")
         low, high = ranges.for_scaling(plan.value_range, x)
@@ -76,6 +85,11 @@ def _search(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Tria
         for index, kept in enumerate(beam):  # This inserts each row's result into its own ranking.
             beam[index], found = kept.worst_with(found), found.replacing(kept.take(found.worse_than(kept)))
         beam = [*beam, found][:count]
+        # A weakness behind a dead unit has no gradient from grey, so black and white are tried too.
+        for end in (0, 1):
+            if len(alive := rows[search.best.survives[rows]]):
+                seen = findings.score(alive, {row: plain(row, share, end) for row in alive})
+                search.best = search.best.worst_with(seen.take(seen.damage > search.best.damage[alive]))
     for kept in beam:
         run({row: kept.x[row] for row in rows}, _MORE_STEPS, (0.6, 0.05))
     # A patch has many local optima, so the best places are also started anew, towards each of the nearest rivals.
@@ -91,4 +105,6 @@ def _search(findings: Findings, attack: PlannedAttack, rows: np.ndarray) -> Tria
         if distance == 1 or not findings.task.is_right_or_wrong:
             left = left[search.best.worse_than(earlier)[left] & findings.task.is_right_or_wrong]
         distance = max(distance // 2, 1)
+    has_gaps = [np.any(spare[row] > (count - 1) * sides) for row in rows if search.best.survives[row]]
+    findings.count("search", "", "has_gaps", any(has_gaps))
     return Trial(search.best.take(rows), [], findings.calls - before)
