@@ -200,3 +200,16 @@ def test_corruptions_that_max_queries_leaves_out_are_not_shown_as_harmless():
     model, x, y = blobs(4)
     with pytest.raises(ValueError, match="more queries"):
         tfadv.evaluate(model, (x, y), threat=Corruptions(5), value_range=(0, 255), max_queries=20)
+
+
+@pytest.mark.slow
+def test_saved_examples_come_with_the_labels_that_they_were_scored_against(tmp_path):
+    (model, x, masks), task = squares(), tfadv.tasks.Segmentation()
+    for count in (3, 2):  # The second run must remove the files of the first.
+        options = {"value_range": (0, 1), "effort": "quick", "out": tmp_path, "save_examples": True}
+        report = tfadv.evaluate(model, (x[:count], masks[:count]), task, threat=Spatial(30, 4), **options)
+    saved = json.loads((tmp_path / "examples/index.json").read_text())["examples"]
+    assert len(list((tmp_path / "examples").glob("*.npy"))) == 4
+    pair = (np.stack([np.load(tmp_path / "examples" / one[key]) for one in saved]) for key in ("file", "label_file"))
+    assert tfadv.Scorer(model, task)(*pair)["miou"] == pytest.approx(report.worst_case)
+    assert report.gallery[0]["panels"][-1]["title"] == "moved truth"

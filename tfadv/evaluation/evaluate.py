@@ -272,7 +272,15 @@ class _Job:
                 (examples[row].label, clean.answers[row], worst.answers[row]),
             )
             rate = self.sample_rate if self.plan.is_waveform(clean.x[row]) else None
-            panels = gallery.panels(self.plan.task, inputs, answers, self.plan.value_range, self.class_names, rate)
+            panels = gallery.panels(
+                self.plan.task,
+                inputs,
+                answers,
+                self.plan.value_range,
+                self.class_names,
+                rate,
+                resume.moved_label(findings, row),
+            )
             changes = self.plan.table.changes(examples[row], worst.x[row]) if self.plan.table else []
             items.append(
                 {**resume.about_example(findings, row), "rank": ranks[row], "panels": panels, "changes": changes}

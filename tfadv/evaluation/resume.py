@@ -22,7 +22,7 @@ from tfadv.evaluation.windows import Window
 from tfadv.io.files import atomic_write
 from tfadv.io.result_folder import ResultFolder, same_answers
 from tfadv.report import gallery, results
-from tfadv.report.examples import SavedExamples, write_example
+from tfadv.report.examples import SavedExamples, file_names, write_example
 
 _PROBED_VALUES = 512  # This many values of an attack's result are compared.
 
@@ -84,6 +84,12 @@ def about_example(findings: Findings, row: int) -> dict[str, Any]:
         "clean": clean,
         "attacked": attacked,
     }
+
+
+def moved_label(findings: Findings, row: int) -> np.ndarray | None:
+    """The label that the row's worst version was scored against, if the threat has moved it."""
+    how = findings.worst.how[row]
+    return how.label if how and findings.plan.threat.moves_labels and findings.task.spatial_labels else None
 
 
 def probe(everyone: Sequence[Findings]) -> list[np.ndarray]:
@@ -158,7 +164,7 @@ class RunFolder:
             if len(stored) != len(answers) or not all(map(same_answers, stored.values(), answers)):
                 return None
         record = Record.from_bytes((place / "record.npz").read_bytes())
-        self._waiting += [place / item["file"] for item in record.saved]
+        self._waiting += [place / name for name in file_names(record.saved)]
         return record
 
     def keep(self, findings: Findings, answers: list[np.ndarray], record: Record, sample_rate: int) -> None:
@@ -174,12 +180,17 @@ class RunFolder:
                     file.write(table.as_csv(findings.window.examples[row], x).encode())
             else:
                 name = write_example(place, stem, x, sample_rate if findings.plan.is_waveform(x) else None)
-            record.saved.append({"file": name, **about})
+            files = {"file": name}
+            if (label := moved_label(findings, row)) is not None:
+                files["label_file"] = f"{stem}.label.npy"
+                with atomic_write(place / files["label_file"]) as file:
+                    np.save(file, label)
+            record.saved.append({**files, **about})
         with atomic_write(place / "answers.npz") as file:
             np.savez(file, *answers)
         with atomic_write(place / "record.npz") as file:
             file.write(record.to_bytes())
-        self._waiting += [place / item["file"] for item in record.saved]
+        self._waiting += [place / name for name in file_names(record.saved)]
 
     def publish_examples(self, saved: list[dict[str, Any]]) -> None:
         """Moves this worker's examples into place. `saved` lists those of all workers."""

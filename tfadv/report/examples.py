@@ -32,14 +32,14 @@ class SavedExamples:
         # The old files are listed now, since later another worker may be replacing them.
         present = {path.name for path in self._path.glob("[!.]*")}
         try:
-            self._earlier = present & {item["file"] for item in json.loads(self._index.read_bytes())["examples"]}
+            self._earlier = present & set(file_names(json.loads(self._index.read_bytes())["examples"]))
         except (OSError, ValueError, KeyError, TypeError):
             if present:
                 raise ValueError(f"{self._path} holds files that tfadv did not save. Choose another folder.") from None
 
     def replace(self, entries: list[dict[str, Any]], files: Iterable[Path]) -> None:
         """Writes the index of all workers' `entries`, and copies in this worker's `files`."""
-        for name in self._earlier - {entry["file"] for entry in entries}:
+        for name in self._earlier - set(file_names(entries)):
             (self._path / name).unlink(missing_ok=True)
         # Each worker writes the same index before its files, so that no example is ever there without one.
         index = {"format_version": FORMAT_VERSION, "examples": sorted(entries, key=lambda entry: entry["example"])}
@@ -48,6 +48,11 @@ class SavedExamples:
         for source in files:
             with atomic_write(self._path / source.name) as file:  # It is copied, so that a killed run can still resume.
                 file.write(source.read_bytes())
+
+
+def file_names(entries: Iterable[dict[str, Any]]) -> list[str]:
+    """The files that these entries of the index refer to."""
+    return [name for entry in entries for name in (entry["file"], entry.get("label_file")) if name]
 
 
 def write_example(folder: Path, stem: str, x: np.ndarray, sample_rate: int | None) -> str:

@@ -24,6 +24,7 @@ def panels(
     value_range: Any,
     names: Sequence[str] | None,
     sample_rate: int | None,
+    moved_label: Any = None,
 ) -> list[dict[str, str]]:
     """Shows the truth, and the answers to the clean and the attacked input. Only a waveform has a `sample_rate`."""
     clean, attacked = inputs
@@ -38,6 +39,9 @@ def panels(
         # If labels cannot be drawn, a picture of the truth would only repeat the clean input.
         for panel, image, answer in drawn if task.spatial_labels else drawn[1:]:
             panel["image"] = _address(task.draw(_pixels((image - low) / (high - low)), answer, names))
+        if moved_label is not None and np.ndim(moved_label) > 1:  # The change of a moved image would tell nothing.
+            picture = _address(task.draw(_pixels((attacked - low) / (high - low)), moved_label, names))
+            return [*shown, {"title": "moved truth", "caption": task.caption(moved_label, names), "image": picture}]
         change = np.subtract(attacked, clean, dtype=np.float32)
         picture = _address(_pixels(0.5 + change / (2 * np.abs(change).max() or 1)))
         shown.append({"title": "change", "caption": f"magnified; at most {np.abs(change).max():.3g}", "image": picture})
