@@ -57,3 +57,16 @@ def test_the_png_the_stored_layer_and_the_export_hold_the_same_sticker(case, tmp
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "sticker.keras")(x), expected)
     served = tf.saved_model.load(tmp_path / "saved").signatures["serving_default"](images=x)
     np.testing.assert_allclose(served["adversarial"], expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_sticker_is_trained_on_images_without_a_channel_axis(rng):
+    model = keras.Sequential([keras.Input((12, 12)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    x = rng.random((8, 12, 12), "f")
+    sticker, _ = tfadv.train_sticker(model, (x, np.arange(8) % 2), size=3, value_range=(0, 1), steps=2)
+    assert sticker.picture.shape == (3, 3, 1) and sticker(x).shape == x.shape
+
+
+def test_a_sticker_without_room_to_turn_names_its_own_size():
+    with pytest.raises(ValueError, match="20x20 needs 33x33"):
+        tfadv.Sticker(np.zeros((20, 20)), value_range=(0, 1))(np.zeros((1, 24, 24, 1), "f"))

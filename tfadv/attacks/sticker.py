@@ -64,6 +64,8 @@ class Sticker(Attack):
 
     def paste(self, picture: tf.Tensor, x: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """Pastes a float picture in 0..1 on float32 images, with a gradient. `keys` decide where and how."""
+        if x.shape.rank == 3:
+            return self.paste(picture, x[..., None], keys)[..., 0]
         draws, (low, high) = randomness.few(keys, 0, 5), np.array(self.value_range, "f")
         degrees, zoom, light = tf.unstack((2 * draws[:, :3] - 1) * self._limits.astype("f"), axis=1)
         size, extent = (np.array(sides[1::-1], "f") for sides in (picture.shape, self._extent))
@@ -94,8 +96,15 @@ class Sticker(Attack):
 
     @override
     def check_shape(self, inputs: tf.Tensor) -> None:
-        if inputs.shape.rank != 4 or self._pixels.shape[2] not in (1, inputs.shape[3]):
+        if inputs.shape.rank not in (3, 4) or self._pixels.shape[2] not in (1, *inputs.shape[3:]):
             raise ValueError(f"This sticker needs images with {self._pixels.shape[2]} channels, not {inputs.shape}.")
+        if any(whole is not None and side > whole for side, whole in zip(self._extent, inputs.shape[1:3], strict=True)):
+            raise ValueError(
+                "A sticker of {}x{} needs {}x{} pixels to turn and grow in, which is larger than the image, {}x{}. "
+                "Give a smaller size, rotation or scale.".format(
+                    *self._pixels.shape[:2], *self._extent, *inputs.shape[1:3]
+                )
+            )
 
     @override
     def input_shape(self) -> Sequence[int | None]:

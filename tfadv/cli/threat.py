@@ -41,7 +41,7 @@ def check(args: argparse.Namespace) -> None:
     if args.threat:
         if args.epsilon is not None or args.norm or is_on_columns(args):
             raise ValueError("--threat holds the whole budget, so leave out --epsilon, --norm and the columns.")
-        if args.threat[0].lower() not in _KINDS or not all("=" in setting for setting in args.threat[1:]):
+        if args.threat[0].lower() not in _KINDS or not all(map(_is_setting, args.threat[1:])):
             raise ValueError(f"Give --threat one of {', '.join(_KINDS)}, and then its settings, as in: patch size=6.")
     elif is_on_columns(args):
         if args.epsilon is not None or args.norm:
@@ -90,6 +90,10 @@ def number(text: str) -> float:
     except (ValueError, ZeroDivisionError):
         pass
     raise argparse.ArgumentTypeError(f"{text} is not a number of at least 0, such as 0.03 or 8/255.")
+
+
+def _is_setting(text: str) -> bool:
+    return all(part.strip() for part in text.partition("="))
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -66,10 +66,12 @@ def train_sticker(
     training, held_out = _split(list(windows.Stream(data, victim, task, value_range, None, None, limit, seed)))
     images.check_images(tf.TensorShape([None, *training[0].x.shape]), "A sticker")
 
-    random, shape = np.random.default_rng(seed), (*images.read_sides(size), training[0].x.shape[-1])
+    # A grey picture suits any number of channels that is not that of a colour image.
+    channels = 3 if training[0].x.shape[2:] == (3,) else 1
+    random, shape = np.random.default_rng(seed), (*images.read_sides(size), channels)
     grey = Sticker(np.full(shape, 128), value_range=value_range, seed=seed, **pasting)
     for example in (*training, *held_out):
-        grey.threat.check_shape(tf.TensorShape([None, *example.x.shape]))
+        grey.check_shape(tf.TensorSpec([None, *example.x.shape]))
     grey(training[0].x[None])  # This checks the values against their range before any work.
     victim.prepare(training[0].x[None])
     if target is not None:
