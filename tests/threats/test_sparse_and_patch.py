@@ -151,6 +151,7 @@ def test_a_white_patch_that_no_gradient_leads_to_is_found():
 
 @pytest.mark.slow
 def test_the_report_says_if_the_places_do_not_cover_the_image():
-    report = tfadv.evaluate(*_with_a_trigger(20), threat=tfadv.threats.Patch(1), value_range=(0, 1), curve=[])
+    (model, (x, _)), task = _with_a_trigger(12), tfadv.tasks.Regression()
+    report = tfadv.evaluate(model, (x, model(x)), task, threat=tfadv.threats.Patch(1), value_range=(0, 1), curve=[])
     assert report.results["places_have_gaps"]
     assert "has gaps" in " ".join(str(report).split())

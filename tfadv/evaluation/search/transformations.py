@@ -35,8 +35,8 @@ def search_transformations(
     needed = findings.draws * sum(map(len, threat.listed().values()))
     if needed and (lacking := needed - findings.queries_left.min()) > 0:
         raise ValueError(
-            f"Trying all {threat.describe()} takes {lacking:.0f} more queries for each example than max_queries leaves. "
-            "Raise it, or give fewer kinds or a lower severity."
+            f"Trying all {threat.describe()} takes {lacking:.0f} more queries for each example than max_queries "
+            "leaves. Raise it, or give fewer kinds or a lower severity."
         )
     for kind, listed in threat.listed().items():
         for settings in listed:
