@@ -213,3 +213,10 @@ def test_saved_examples_come_with_the_labels_that_they_were_scored_against(tmp_p
     pair = (np.stack([np.load(tmp_path / "examples" / one[key]) for one in saved]) for key in ("file", "label_file"))
     assert tfadv.Scorer(model, task)(*pair)["miou"] == pytest.approx(report.worst_case)
     assert report.gallery[0]["panels"][-1]["title"] == "moved truth"
+
+
+@pytest.mark.slow
+def test_a_curve_that_max_queries_left_untried_says_so():
+    model, x, y = blobs(8)
+    report = tfadv.evaluate(model, (x, y), threat=Spatial(15, 1), value_range=(0, 255), max_queries=20)
+    assert "smaller ones untried" in " ".join(str(report).split())

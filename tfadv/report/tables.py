@@ -90,6 +90,8 @@ def curve(results: Results) -> Table:
         if steps
         else ""
     )
+    if (limit := results["settings"].get("max_queries")) and results["most_queries"] >= 0.8 * limit:
+        note += " The full budget comes first, so max_queries may have left the smaller ones untried."
     note += " The last point includes attacks in another norm." * (
         len({entry["norm"] for entry in results["attacks"]}) > 1
     )
