@@ -43,6 +43,7 @@ def test_training_finds_the_best_picture_and_scores_it_on_unseen_images(case):
     _, sticker, report = case
     assert sticker.picture[..., 0].min() > 240 and sticker.picture[..., 1].max() < 15
     assert (report.results["examples"], report.results["distinct_examples"]) == (20, 10)
+    assert report.results["allowed"] == "paste a fixed picture of 6x6 pixels once, at a random place"
     assert report.attacks["sticker"] < 0.3 and report.attacks["grey"] == report.attacks["random"] == 1
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfadv.attacks.sticker import Sticker
 from tfadv.evaluation.checks import CHECKS, CHECKS_AFTER_FALLBACK
 from tfadv.evaluation.plan import Plan, PlannedAttack
 from tfadv.evaluation.resume import Record
@@ -50,7 +51,7 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
         "classes": model.classes(class_names),
         "class_count": None if reveals == "labels" else plan.task.class_count(model.statistics("clean", "")),
         "columns": model.columns(),
-        "allowed": plan.threat.explain(),
+        "allowed": _allowed(plan),
         "places_have_gaps": bool(model.total("search", "", "has_gaps")),
         "corruptions": model.listed(),
         "exhaustive": model.was_exhaustive(),
@@ -70,6 +71,15 @@ def summarise(record: Record, plan: Plan, first_window: Window, class_names: Seq
 def examples(record: Record) -> dict[str, np.ndarray]:
     """The table of the evaluated model's examples."""
     return {column: record.joined((0, "examples", "", column)) for column in COLUMNS}
+
+
+def _allowed(plan: Plan) -> str:
+    """What the attacker could do. A sticker can do far less than the patch that holds it."""
+    layers = [attack.layer for attack in plan.models[0].attacks]
+    if len(stickers := [layer for layer in layers if isinstance(layer, Sticker)]) < len(layers):
+        return plan.threat.explain()
+    sizes = " or ".join(dict.fromkeys("{}x{}".format(*sticker.picture.shape) for sticker in stickers))
+    return f"paste a fixed picture of {sizes} pixels once, at a random place"
 
 
 def _grey_level(plan: Plan, x: np.ndarray) -> float | None:
