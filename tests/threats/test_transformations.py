@@ -159,3 +159,64 @@ def test_a_stored_or_exported_attack_gives_the_same(threat, tmp_path):
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "attack.keras").layers[0](x, y), expected)
     served = tf.saved_model.load(tmp_path / "saved").signatures["serving_default"](images=x, labels=y.astype("int32"))
     np.testing.assert_allclose(served["adversarial"], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_person_whose_head_leaves_the_image_is_still_scored():
+    def lost_without_the_head(x):
+        return x * tf.sign(tf.reduce_max(x[..., :1], [1, 2], keepdims=True) - 0.8)
+
+    joints = np.float32([[12.5, 1.5, 1], [12.5, 8.5, 1], [8.5, 14.5, 1]])
+    cells = np.stack(np.meshgrid(np.arange(24), np.arange(24)), -1) + 0.5
+    x = np.exp(-np.sum((cells[:, :, None] - joints[:, :2]) ** 2, -1) / 12).astype("f")
+    task, data = tfadv.tasks.Pose(head=(0, 1)), (x[None], joints[None])
+    report = tfadv.evaluate(lost_without_the_head, data, task, threat=Spatial(shift=5), value_range=(0, 1))
+    assert (report.clean, report.worst_case) == (1, 0)
+
+
+def test_a_list_of_points_is_not_moved_as_if_it_were_a_map():
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="points or boxes"):
+        tfadv.tasks.Regression().move_labels(tf.ones((1, 14, 2)), Spatial(30).warp(MOVE, tf.ones((1, 20, 20, 1))))
+
+
+def test_hardening_with_noise_does_not_train_on_unmoved_masks():
+    model, x, masks = squares()
+    training = tfadv.AdversarialTraining(model, tfadv.Noise(threat=Spatial(30, 4), value_range=(0, 1)))
+    training.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match="To move labels"):
+        training.fit(x, masks, verbose=0)
+
+
+@pytest.mark.slow
+def test_trades_trains_under_a_transformation():
+    model, x, y = blobs(8)
+    attack = tfadv.PGD(model, threat=Spatial(20), value_range=(0, 255), steps=2)
+    training = tfadv.AdversarialTraining(model, attack, trades=6)
+    training.compile("sgd")
+    assert np.isfinite(training.fit(x, y, verbose=0).history["loss"][0])
+
+
+def test_corruptions_that_max_queries_leaves_out_are_not_shown_as_harmless():
+    model, x, y = blobs(4)
+    with pytest.raises(ValueError, match="more queries"):
+        tfadv.evaluate(model, (x, y), threat=Corruptions(5), value_range=(0, 255), max_queries=20)
+
+
+@pytest.mark.slow
+def test_saved_examples_come_with_the_labels_that_they_were_scored_against(tmp_path):
+    (model, x, masks), task = squares(), tfadv.tasks.Segmentation()
+    for count in (3, 2):  # The second run must remove the files of the first.
+        options = {"value_range": (0, 1), "effort": "quick", "out": tmp_path, "save_examples": True}
+        report = tfadv.evaluate(model, (x[:count], masks[:count]), task, threat=Spatial(30, 4), **options)
+    saved = json.loads((tmp_path / "examples/index.json").read_text())["examples"]
+    assert len(list((tmp_path / "examples").glob("*.npy"))) == 4
+    pair = (np.stack([np.load(tmp_path / "examples" / one[key]) for one in saved]) for key in ("file", "label_file"))
+    assert tfadv.Scorer(model, task)(*pair)["miou"] == pytest.approx(report.worst_case)
+    assert report.gallery[0]["panels"][-1]["title"] == "moved truth"
+
+
+@pytest.mark.slow
+def test_a_curve_that_max_queries_left_untried_says_so():
+    model, x, y = blobs(8)
+    report = tfadv.evaluate(model, (x, y), threat=Spatial(15, 1), value_range=(0, 255), max_queries=20)
+    assert "smaller ones untried" in " ".join(str(report).split())
