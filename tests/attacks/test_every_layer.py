@@ -182,7 +182,7 @@ def test_a_list_of_arrays_keeps_its_dtype_and_fixed_settings_cannot_be_assigned(
         ({"value_range": (255, 0)}, None, "low < high"),
         ({"epsilon": -1}, None, "epsilon"),
         ({"steps": 2.5}, None, "steps"),
-        ({"norm": 1}, None, "norm"),
+        ({"norm": 3}, None, "norm"),
     ],
 )
 def test_misuse_is_explained(make, x, settings, prepare, message):

@@ -1,5 +1,6 @@
 """The manual's pages, parsed."""
 
+import functools
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -12,5 +13,6 @@ def text(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
+@functools.cache
 def tokens(page):
     return MarkdownIt().enable("table").parse(text(page))

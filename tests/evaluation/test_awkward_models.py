@@ -128,7 +128,7 @@ def test_the_checks_run_on_an_error_metric_in_any_unit(scale, linear):
         lambda x: scale * linear.model(misleading(x))[:, :1], data, AbsoluteError(), attacks="pgd", **BUDGET
     )
     assert report.status == "masked" and report.worst_case == pytest.approx(exact, rel=0.1)
-    assert f" to {report.worst_case:.4g}." in report.verdict
+    assert f" to {report.worst_case:.4g}." in report.verdict.replace(",", "")
 
 
 @pytest.mark.parametrize(

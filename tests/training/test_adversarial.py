@@ -170,7 +170,7 @@ def test_a_clips_padding_is_not_attacked(rng):
     x, lengths = tfadv.audio.pad([rng.uniform(-0.5, 0.5, length).astype("f") for length in (32, 12)])
     x[:, 5], words = 0, tf.constant(["AB", "B"])
     hardened = tfadv.AdversarialTraining(model, attack)
-    attacked = hardened._perturb(attack, tf.constant(x), words)
+    attacked, _ = hardened._perturb(attack, tf.constant(x), words)
     np.testing.assert_array_equal(attacked != x, np.arange(32) < lengths[:, None])
     hardened.compile("sgd")
     assert np.isfinite(hardened.fit(tf.data.Dataset.from_tensors((x, words)), shuffle=False, verbose=0).history["loss"])
