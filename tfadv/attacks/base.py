@@ -170,11 +170,12 @@ class Attack(keras.layers.Layer, abc.ABC):
         def perturb() -> Outcome:
             return self._graph(batch, count, revision=self._revision(batch))
 
+        def nothing() -> Outcome:
+            has_labels = self.threat.transformation and batch.labels is not None
+            return Outcome.of(batch.x)._replace(labels=batch.labels if has_labels else ())
+
         # A batch may turn out to be empty only when the graph runs, as a replica's share of the last one does.
-        nothing = Outcome.of(batch.x)
-        if self.threat.transformation and batch.labels is not None:
-            nothing = nothing._replace(labels=batch.labels)
-        outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, lambda: nothing)
+        outcome = perturb() if inputs.shape[0] else tf.cond(tf.size(inputs) > 0, perturb, nothing)
         return outcome._replace(x=in_dtype_of(inputs, outcome.x, self.value_range))
 
     @abc.abstractmethod

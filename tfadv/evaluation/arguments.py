@@ -307,9 +307,8 @@ class Planner:
         epsilon = self._usable(self.threat).epsilon
         if curve is None:
             budgets = [float(self.threat.usable(epsilon * share)) for share in self.threat.curve_shares if by_default]
-            budgets = (
-                [budget // grid * grid for budget in budgets] if grid and self.threat.is_in_input_units else budgets
-            )
+            if grid and self.threat.is_in_input_units:
+                budgets = [budget // grid * grid for budget in budgets]
         else:
             given = (amount("A point of the curve", value, self.threat.epsilon) for value in np.ravel(curve).tolist())
             budgets = [self._usable(self.threat.with_epsilon(budget)).epsilon for budget in given]

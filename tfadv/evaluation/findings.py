@@ -9,21 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfadv.evaluation import repeatability
+from tfadv.evaluation.changes import measure_changes
 from tfadv.evaluation.plan import Plan, PlannedAttack, ScoredModel
 from tfadv.evaluation.scoring import Scores, Verdicts
 from tfadv.evaluation.windows import Stack, Window
-from tfadv.report import perceptibility
 from tfadv.report.example_table import COLUMNS
 from tfadv.threats import ranges
 
-_ASKING_AGAIN = 16  # Asking again takes up to seven calls, and scoring a model that proves random nine more.
 _DRAWS = 8  # A random model runs this often on each version of an example, to choose among them.
-# SSIM is slow, so it is taken on a window's first examples: at most this many, and no more once they hold these values.
-_MEASURED, _MEASURED_VALUES = 8, 2**18
-# The model is asked again about examples that hold up to this many values, to see whether it answers the same.
-_ASKED_AGAIN_VALUES = 2**20
-# Two margins count as equal within this share of the mean margin. Another batch size may round far more coarsely.
-_SAME_BATCH_TOLERANCE, _OTHER_BATCH_TOLERANCE = 1e-3, 0.05
 
 
 class Trial(NamedTuple):
@@ -173,25 +167,14 @@ class Findings:
 
     def ask_again(self, known: Scores) -> None:
         """Scores these versions in other batches, and sets `is_random` or `depends_on_batch` if the answers differ."""
-        if not len((known := known.take(self.queries_left[known.rows] > _ASKING_AGAIN)).rows):
+        if not len((known := known.take(self.queries_left[known.rows] > repeatability.CALLS)).rows):
             return
-        size = known.x[0].size
-        known = known.take(np.s_[: max(_ASKED_AGAIN_VALUES // size, 4)])
         inputs, how = _by_row(known)
-        # Batches of examples with similar margins have statistics that differ from those of a mixed batch.
-        rows, batch_size = known.rows[np.argsort(known.margin)], min(self.model.scorer.batch_size, len(known.rows))
-        batch_size = max(batch_size // 8, 1) if batch_size > 1 else 2
-        # A few small examples are asked about several times, so that rare luck shows too.
-        passes = np.clip(min(128 // len(rows), _ASKED_AGAIN_VALUES // (64 * size * len(rows))), 1, 4)
-        again = [self._score_once(rows, inputs, how, batch_size) for _ in range(passes)]
-        if all(_same(known, one, _SAME_BATCH_TOLERANCE) for one in again):
-            return
-        again.append(self._score_once(rows, inputs, how, batch_size))
-        usual = [self._score_once(known.rows, inputs, how) for _ in range(2)]
-        if all(_same(first, one, _SAME_BATCH_TOLERANCE) for first, *rest in (again, usual) for one in rest):
-            self.depends_on_batch |= not _same(known, again[0], _OTHER_BATCH_TOLERANCE)
-        else:
-            self.is_random = True
+        cause = repeatability.cause_of_differences(
+            known, lambda rows, size: self._score_once(rows, inputs, how, size), self.model.scorer.batch_size
+        )
+        self.is_random |= cause == "luck"
+        self.depends_on_batch |= cause == "batch"
 
     def trial(
         self,
@@ -279,7 +262,9 @@ class Findings:
         counts["no_gradient"] = 0 if attack.adaptive else before.survives[without_gradient].sum()
         for field, amount in counts.items():
             self.count("attack", attack.name, field, amount)
-        self._measure_change(attack.name, scores)
+        have_ssim = len(self.arrays.get(("attack", attack.name, "ssim"), ()))
+        for field, values in measure_changes(self.window, self.plan, scores, have_ssim).items():
+            self.arrays["attack", attack.name, field] += values
 
         after = before.worst_with(scores) if attack.follows_others else before.replacing(scores)
         self.arrays["attack", attack.name, "statistics"] = after.statistics
@@ -358,8 +343,7 @@ class Findings:
             return np.array([float(threat.strength(how.settings)) if how else 0.0 for how in scores.how])
         sizes = np.zeros(len(self.window))
         for stack in self.window.stacks(scores.rows):
-            attacked = np.stack(list(scores.x[np.searchsorted(scores.rows, stack.rows)]))
-            change = np.subtract(attacked, stack.x, dtype=np.float64).astype("f")
+            change = np.subtract(scores.stacked(stack.rows), stack.x, dtype=np.float64).astype("f")
             sizes[stack.rows] = self.plan.threat.size(tf.constant(change))
         return sizes[scores.rows]
 
@@ -371,27 +355,6 @@ class Findings:
         self.arrays["received", attack.name, "statistics"] = self.clean.replacing(scores).statistics
         self.arrays["received_worst", "", "statistics"] = self.worst.statistics
 
-    def _measure_change(self, name: str, scores: Scores) -> None:
-        for stack in self.window.stacks(scores.rows):
-            attacked = np.stack(list(scores.x[np.searchsorted(scores.rows, stack.rows)]))
-            value_range = ranges.for_scaling(self.plan.value_range, stack.x)
-            change = np.subtract(attacked, stack.x, dtype=np.float64).reshape(len(attacked), -1)
-            sizes = {"linf": np.abs(change).max(1), "l2": np.linalg.norm(change, axis=1)}
-            sizes["rms"] = perceptibility.rms(stack.x, attacked, value_range=value_range)
-            if self.plan.task.audio:
-                sizes["snr"] = perceptibility.snr(stack.x, attacked)
-            elif attacked.ndim == 4 and min(attacked.shape[1:3]) >= 7:
-                most = min(_MEASURED, -(-_MEASURED_VALUES // change.shape[1]))
-                few = np.s_[: max(most - len(self.arrays.get(("attack", name, "ssim"), ())), 0)]
-                sizes["ssim"] = perceptibility.ssim(stack.x[few], attacked[few], value_range=value_range)
-            for field, values in sizes.items():
-                self.arrays["attack", name, field] += values.tolist()
-
 
 def _by_row(scores: Scores) -> tuple[dict[int, Any], ...]:
     return tuple(dict(zip(scores.rows, part, strict=True)) for part in (scores.x, scores.how))
-
-
-def _same(first: Scores, second: Scores, tolerance: float) -> bool:
-    scale = np.median(np.abs(np.nan_to_num(first.margin)))
-    return np.allclose(first.margin, second.margin, rtol=tolerance, atol=tolerance * scale + 1e-6, equal_nan=True)

@@ -16,6 +16,7 @@ from tfadv.attacks.white_box import Mode, WhiteBox
 from tfadv.core.tensors import largest
 from tfadv.engine.gradients import NoGradientError
 from tfadv.engine.loop import Outcome
+from tfadv.engine.tracing import Graph
 from tfadv.evaluation.effort import Effort
 from tfadv.evaluation.scoring import Scorer
 from tfadv.evaluation.tabular.rows import Table
@@ -66,7 +67,7 @@ class PlannedAttack:
     search: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        self.graphs: dict[str, Any] = {}  # A `search` keeps its traces here, from one window to the next.
+        self.graph: Graph | None = None  # A `search` keeps its trace here, from one window to the next.
         self._copy = functools.cache(self._make_copy)
         self.is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
 

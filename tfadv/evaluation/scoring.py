@@ -51,6 +51,10 @@ class Scores(NamedTuple):
     def take(self, chosen: Any) -> "Scores":
         return Scores(*(part[chosen] for part in self))
 
+    def stacked(self, rows: np.ndarray) -> np.ndarray:
+        """The versions of those rows, which have one shape, as a batch."""
+        return np.stack(list(self.x[np.searchsorted(self.rows, rows)]))
+
     def worse_than(self, other: "Scores") -> np.ndarray:
         tie = np.where(self.survives == other.survives, self.margin > other.margin, other.survives)
         return np.where(self.damage == other.damage, tie, self.damage > other.damage)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfadv.io.terminal import printable
-from tfadv.report.verdict import Results, amount, budget, number, title
+from tfadv.report.verdict import Results, amount, budget, is_near_max_queries, number, title
 
 _SIZES = {"linf": "largest change", "rms": "RMS", "ssim": "SSIM", "snr": "SNR, dB"}
 
@@ -90,7 +90,7 @@ def curve(results: Results) -> Table:
         if steps
         else ""
     )
-    if (limit := results["settings"].get("max_queries")) and results["most_queries"] >= 0.8 * limit:
+    if is_near_max_queries(results):
         note += " The full budget comes first, so max_queries may have left the smaller ones untried."
     note += " The last point includes attacks in another norm." * (
         len({entry["norm"] for entry in results["attacks"]}) > 1

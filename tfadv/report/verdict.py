@@ -113,6 +113,12 @@ def beats_a_constant(results: Results) -> bool:
     return constant is None or _is_better(results, _cautious(results, _estimate(results, "clean")), constant)
 
 
+def is_near_max_queries(results: Results) -> bool:
+    """Whether some example has used most of its queries."""
+    limit = results["settings"].get("max_queries")
+    return bool(limit and results["most_queries"] >= 0.8 * limit)
+
+
 def is_like_a_constant(results: Results) -> bool:
     """Whether a constant answer does as well as the model.
 
@@ -172,7 +178,7 @@ def _no_gradients(results: Results) -> str | None:
 
 def _cut_short(results: Results) -> str | None:
     limit = results["settings"].get("max_queries")
-    if not limit or not (results.get("cut_short") or results["most_queries"] >= 0.8 * limit) or results["exhaustive"]:
+    if not limit or not (results.get("cut_short") or is_near_max_queries(results)) or results["exhaustive"]:
         return None
     return f"The limit of {limit:,} queries may have cut the search short: raise max_queries, or leave it out."
 

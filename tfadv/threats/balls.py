@@ -16,6 +16,7 @@ class Ball(Threat):
 
     norm: ClassVar[str]
     title: ClassVar[str]
+    explanation: ClassVar[str]  # Epsilon takes the place of its braces.
 
     @property
     @override
@@ -25,6 +26,10 @@ class Ball(Threat):
     @override
     def describe(self) -> str:
         return f"{self.title} {self.epsilon:.4g}" if self._is_built_in else super().describe()
+
+    @override
+    def explain(self) -> str:
+        return self.explanation.format(self.epsilon) if self._is_built_in else super().explain()
 
     @override
     def as_arguments(self) -> dict[str, Any]:
@@ -41,6 +46,7 @@ class Linf(Ball):
     """Each value may change by at most `epsilon`."""
 
     norm, title = "inf", "L-inf"
+    explanation = "change every value by up to {:.4g}"
 
     @override
     def size(self, change: tf.Tensor) -> tf.Tensor:
@@ -74,10 +80,6 @@ class Linf(Ball):
         return 1.1 * tf.tanh(raw)  # With this factor, tanh reaches the edge of the budget while it still has a slope.
 
     @override
-    def explain(self) -> str:
-        return f"change every value by up to {self.epsilon:.4g}" if self._is_built_in else super().explain()
-
-    @override
     def for_integers(self) -> Self:
         # The small sum keeps a product such as 8 / 255 * 255 at 8. An epsilon below 1 is refused later.
         return self.with_epsilon(math.floor(self.epsilon + 1e-6) or self.epsilon)
@@ -99,6 +101,7 @@ class L2(Ball):
     """An example's whole change may have a length of at most `epsilon`."""
 
     norm, title = "2", "L2"
+    explanation = "add a change whose length is up to {:.4g}"
 
     @override
     def size(self, change: tf.Tensor) -> tf.Tensor:
@@ -115,10 +118,6 @@ class L2(Ball):
     @override
     def squash(self, raw: tf.Tensor) -> tf.Tensor:
         return unit_length(raw)
-
-    @override
-    def explain(self) -> str:
-        return f"add a change whose length is up to {self.epsilon:.4g}" if self._is_built_in else super().explain()
 
     @override
     def sample(self, keys: tf.Tensor, free: tf.Tensor) -> tf.Tensor:

@@ -18,6 +18,11 @@ def check_images(shape: tf.TensorShape, name: str) -> None:
         )
 
 
+def by_pixel(values: tf.Tensor) -> tf.Tensor:
+    """Sums a batch over its channels, if it has any."""
+    return tf.reduce_sum(values, -1) if values.shape.rank > 3 else values
+
+
 def read_sides(size: Any) -> tuple[int, int]:
     """Reads a height and a width in pixels, or one number for both."""
     sides = [arguments.whole_number("size", side, 1) for side in np.ravel(size).tolist()]

@@ -38,7 +38,7 @@ class Patch(Threat):
 
     @override
     def size(self, change: tf.Tensor) -> tf.Tensor:
-        is_changed = _by_pixel(tf.abs(change)) > 0
+        is_changed = images.by_pixel(tf.abs(change)) > 0
         rows, columns = (_extent(tf.reduce_any(is_changed, axis)) for axis in (2, 1))
         return tf.maximum(rows / self.sides[0], columns / self.sides[1])
 
@@ -141,7 +141,7 @@ class Patch(Threat):
 
     def _best_corners(self, values: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
         """The top and the left of each example's rectangle with the largest sum."""
-        sums, sides = tf.cast(_by_pixel(values), tf.float64), self._sides(epsilon, values)
+        sums, sides = tf.cast(images.by_pixel(values), tf.float64), self._sides(epsilon, values)
         for axis in (0, 1):
             # Both passes work along the first axis of the image, for which gathering is fast.
             length = tf.shape(sums)[1]
@@ -162,10 +162,6 @@ def _rectangles(corners: tf.Tensor, sides: tf.Tensor, x: tf.Tensor) -> tf.Tensor
     offsets = [tf.range(tf.shape(x)[axis + 1]) - corners[:, axis, None] for axis in (0, 1)]
     rows, columns = (tf.cast((at >= 0) & (at < sides[:, axis, None]), tf.float32) for axis, at in enumerate(offsets))
     return expand_like(tf.ensure_shape(rows[:, :, None] * columns[:, None], x.shape[:3]), x)
-
-
-def _by_pixel(values: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values, -1) if values.shape.rank == 4 else values
 
 
 def _extent(flags: tf.Tensor) -> tf.Tensor:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfadv.core import randomness
 from tfadv.core.tensors import divide_by, example_axes, expand_like, largest, unit_length
 from tfadv.threats.balls import Ball
+from tfadv.threats.images import by_pixel
 from tfadv.threats.room import FAR, Position, Room, check_finite, jump_or_step
 
 _L1_STEP = 0.3  # A step of one budget has this share of epsilon as its L2 length.
@@ -27,6 +28,7 @@ class L1(Ball):
     """The changes to all of an example's values may add up to at most `epsilon`."""
 
     norm, title = "1", "L1"
+    explanation = "change any values, by {:.4g} in all"
 
     @override
     def size(self, change: tf.Tensor) -> tf.Tensor:
@@ -81,10 +83,6 @@ class L1(Ball):
     def redraw(self, change: tf.Tensor, signs: tf.Tensor, share: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
         return change + expand_like(epsilon / 4, signs) * divide_by(signs, self.size(signs))
 
-    @override
-    def explain(self) -> str:
-        return f"change any values, by {self.epsilon:.4g} in all" if self._is_built_in else super().explain()
-
 
 @dataclasses.dataclass(frozen=True)
 class L0(Ball):
@@ -94,6 +92,7 @@ class L0(Ball):
     """
 
     norm, title = "0", "L0"
+    explanation = "give any {:g} pixels any colour"
     is_discrete: ClassVar[bool] = True
     is_in_input_units: ClassVar[bool] = False
 
@@ -104,7 +103,7 @@ class L0(Ball):
 
     @override
     def size(self, change: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(_by_pixel(tf.abs(change)) > 0, tf.float32), 1)
+        return tf.reduce_sum(tf.cast(_flat(by_pixel(tf.abs(change))) > 0, tf.float32), 1)
 
     @override
     def project(self, change: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
@@ -171,24 +170,15 @@ class L0(Ball):
     def check_epsilon(self, epsilon: tf.Tensor, width: float) -> None:
         check_finite(width, "norm=0")
 
-    @override
-    def explain(self) -> str:
-        return f"give any {self.epsilon:g} pixels any colour" if self._is_built_in else super().explain()
-
 
 def _flat(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [tf.shape(x)[0], tf.reduce_prod(tf.shape(x)[1:])])
 
 
-def _by_pixel(values: tf.Tensor) -> tf.Tensor:
-    """Sums over the channels, if there are any, and gives `(batch, pixels)`."""
-    return _flat(tf.reduce_sum(values, -1) if values.shape.rank > 3 else values)
-
-
 def _best_pixels(values: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     """1 at so many of each example's pixels with the largest sums, and 0 elsewhere. It broadcasts over channels."""
     shape = tf.shape(values) if values.shape.rank <= 3 else tf.concat([tf.shape(values)[:-1], [1]], 0)
-    chosen = tf.reshape(_top(_by_pixel(values), counts), shape)
+    chosen = tf.reshape(_top(_flat(by_pixel(values)), counts), shape)
     return tf.ensure_shape(chosen, values.shape if values.shape.rank <= 3 else [*values.shape[:-1], 1])
 
 

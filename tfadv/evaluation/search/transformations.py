@@ -30,7 +30,8 @@ def search_transformations(
     """Spends `steps` calls for each row on average. All that it tries is kept, for the curve and the other metrics."""
     threat, before = attack.threat.transformation, findings.calls
     assert threat
-    score = functools.partial(_score, findings, attack, threat)
+    attack.graph = attack.graph or _graph(attack, threat)
+    score = functools.partial(_score, findings, attack, attack.graph)
     # A setting that was left out would show in the table as harmless.
     needed = findings.draws * sum(map(len, threat.listed().values()))
     if needed and (lacking := needed - findings.queries_left.min()) > 0:
@@ -93,29 +94,26 @@ def _likeliest(findings: Findings, rows: np.ndarray, margins: np.ndarray, turns:
     return np.sort(rows[np.argsort((gaps + 0.3) * turns**2)[: max(len(rows) // 2, 16)]])
 
 
-def _score(
-    findings: Findings, attack: PlannedAttack, threat: Transformation, rows: np.ndarray, settings: object
-) -> Scores:
+def _score(findings: Findings, attack: PlannedAttack, transform: Graph, rows: np.ndarray, settings: object) -> Scores:
     """Scores one version of each row against its moved labels, and keeps the worst."""
     inputs, how = dict[int, np.ndarray](), dict[int, Transformed]()
     by_row = dict(zip(rows, np.asarray(settings), strict=True))
     for stack in findings.window.stacks(rows, attack.scorer.batch_size):
         own = np.stack([by_row[row] for row in stack.rows])
-        x, labels = _graph(attack)(tf.constant(stack.x), stack.labels, tf.constant(own))
+        x, labels = transform(tf.constant(stack.x), stack.labels, tf.constant(own))
         inputs.update(zip(stack.rows, x.numpy(), strict=True))
         how.update(zip(stack.rows, map(Transformed, labels.numpy(), own), strict=True))
     findings.keep(scores := findings.score(rows, inputs, how), attack, attack.threat.epsilon)
     return scores
 
 
-def _graph(attack: PlannedAttack) -> Graph:
+def _graph(attack: PlannedAttack, threat: Transformation) -> Graph:
     """A traced function from a batch, its labels and settings to the transformed batch and its labels."""
-    threat, layer = attack.threat.transformation, attack.layer
+    layer = attack.layer
 
     def transform(x: tf.Tensor, labels: tf.Tensor, settings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        assert threat
         batch = layer.read_batch(x)
         images = tf.cast(transformed(threat, batch, settings, layer.value_range), x.dtype)
         return images, moved_labels(threat, attack.scorer.task, labels, batch.x, settings)
 
-    return attack.graphs.setdefault("transform", Graph(transform))
+    return Graph(transform)
