@@ -155,3 +155,29 @@ def test_the_report_says_if_the_places_do_not_cover_the_image():
     report = tfadv.evaluate(model, (x, model(x)), task, threat=tfadv.threats.Patch(1), value_range=(0, 1), curve=[])
     assert report.results["places_have_gaps"]
     assert "has gaps" in " ".join(str(report).split())
+
+
+@pytest.mark.slow
+def test_a_grid_with_gaps_passes_no_gate():
+    model, _ = _with_a_trigger(96)
+    y = np.arange(12) % 2
+    x = (np.where(y, 0.3, 0.1) + np.arange(12) / 4000).astype("f")[:, None, None, None] * np.ones((96, 96, 1), "f")
+    report = tfadv.evaluate(model, (x, y), threat=Patch(3), value_range=(0, 1), curve=[])
+    assert report.worst_case >= 0.5
+    assert "has gaps" in report.why_not(0.1)
+
+
+@pytest.mark.slow
+def test_a_subclass_may_change_its_pixels_by_little_but_no_more_pixels():
+    class Faint(tfadv.Houdini):
+        extra = 0.0
+
+        def call(self, inputs, labels=None, **keywords):
+            return inputs + (super().call(inputs, labels, **keywords) - inputs) / 4 + self.extra * (0.5 - inputs)
+
+    model, _, x, y = linear(3)
+    attack = Faint(model, epsilon=2, norm=0, value_range=(0, 1), steps=2)
+    assert tfadv.evaluate(model, (x[:8], y[:8]), attacks=[attack], effort="quick").clean == 1
+    attack.extra = 0.1
+    with pytest.raises(ValueError, match="outside its budget"):
+        tfadv.evaluate(model, (x[:8], y[:8]), attacks=[attack], effort="quick")

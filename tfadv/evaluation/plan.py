@@ -186,7 +186,9 @@ class PlannedAttack:
         outcome = Outcome.of(tf.convert_to_tensor(x[name] if name else x))
         allowed = layer.allowed(layer.read_batch(tf.constant(stack.x), **keywords))
         attacked = tf.cast(outcome.x, tf.float32)
-        nearest = allowed.snap(allowed.project(attacked)) if layer.threat.is_discrete else allowed.project(attacked)
+        # Between steps, an attack's own projection may leave more than the threat allows, so the threat's comes first.
+        nearest = allowed.project(allowed.clean + layer.threat.project(attacked - allowed.clean, allowed.epsilon))
+        nearest = allowed.snap(nearest) if layer.threat.columns else nearest
         if not tf.reduce_all(largest(nearest - attacked) <= 1e-3 * epsilon + 1e-6 * largest(attacked)):
             raise ValueError(f"The attack {self.name} returns inputs outside its budget, value range or region.")
         return outcome._replace(calls=outcome.calls + layer.steps)

@@ -201,7 +201,7 @@ class _ModelSummary:
         if self.was_exhaustive() and not failed:
             return "measured"
         if threat := self._plan.threat.transformation:  # Gradients are not needed here, but a search needs scores.
-            is_blind = self.model.scorer.victim.reveals == "labels" and not threat.listed()
+            is_blind = self.model.scorer.victim.judged.reveals == "labels" and not threat.listed()
             return "upper bound" if is_blind or failed else "measured"
         with_gradients = [self.attack(attack) for attack in self.attacks() if attack.access == "gradients"]
         got_gradients = any(attack["metrics"] for attack in with_gradients)

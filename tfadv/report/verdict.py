@@ -72,12 +72,7 @@ def sentences(results: Results) -> list[str]:
     )
     if results["status"] == "measured" and not results["default_attacks"] and not results.get("exhaustive"):
         found.append("It holds for the attacks that were named; the default set may find more.")
-    found += filter(None, [_more_effort(results)])
-    if results.get("places_have_gaps"):
-        found.append(
-            "The grid of the patch's places has gaps, so a weakness at one small place may have been missed: "
-            "a thorough effort, or a larger patch, leaves fewer."
-        )
+    found += filter(None, [_more_effort(results), _gaps_in_places(results)])
     if results["higher_is_better"] and _estimate(results, "clean")["value"] < 0.15 and beats_a_constant(results):
         found.append("The clean figure is low: check the order of the classes and the preprocessing.")
     found += filter(None, [_unfair_sample(results), _tiny_budget(results), _rounded_budget(results)])
@@ -91,7 +86,7 @@ def why_gate_fails(results: Results, level: float) -> str | None:
         return f"The worst case, {amount(results, worst['value'])}, misses {amount(results, level)}: harden the model."
     if "effort" not in results:
         return "This result was stored without the checks that a gate needs: evaluate the model again."
-    about_attacks = _no_gradients, _weak_attacks, _cut_short, _unresolved_check
+    about_attacks = _no_gradients, _weak_attacks, _cut_short, _gaps_in_places, _unresolved_check
     reasons = _no_better_than_a_constant, *about_attacks, _unfair_sample, _tiny_budget
     if reason := next(filter(None, (reason(results) for reason in reasons)), None):
         return reason
@@ -181,6 +176,15 @@ def _cut_short(results: Results) -> str | None:
     if not limit or not (results.get("cut_short") or is_near_max_queries(results)) or results["exhaustive"]:
         return None
     return f"The limit of {limit:,} queries may have cut the search short: raise max_queries, or leave it out."
+
+
+def _gaps_in_places(results: Results) -> str | None:
+    if not results.get("places_have_gaps"):
+        return None
+    return (
+        "The grid of the patch's places has gaps, so a weakness at one small place may have been missed: "
+        "a thorough effort, or a larger patch, leaves fewer."
+    )
 
 
 def _more_effort(results: Results) -> str | None:
