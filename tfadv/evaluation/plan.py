@@ -67,7 +67,7 @@ class PlannedAttack:
     search: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        self.graph: Graph | None = None  # A `search` keeps its trace here, from one window to the next.
+        self.trace: Graph | None = None  # A `search` keeps its graph here, from one window to the next.
         self._copy = functools.cache(self._make_copy)
         self.is_cut = self.access == "gradients" and getattr(self.victim, "reveals", None) != "gradients"
 

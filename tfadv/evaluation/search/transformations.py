@@ -30,8 +30,8 @@ def search_transformations(
     """Spends `steps` calls for each row on average. All that it tries is kept, for the curve and the other metrics."""
     threat, before = attack.threat.transformation, findings.calls
     assert threat
-    attack.graph = attack.graph or _graph(attack, threat)
-    score = functools.partial(_score, findings, attack, attack.graph)
+    attack.trace = attack.trace or _graph(attack, threat)
+    score = functools.partial(_score, findings, attack, attack.trace)
     # A setting that was left out would show in the table as harmless.
     needed = findings.draws * sum(map(len, threat.listed().values()))
     if needed and (lacking := needed - findings.queries_left.min()) > 0:
