@@ -15,6 +15,7 @@ from tfadv.attacks.batch import Batch, check_epsilon, in_dtype_of
 from tfadv.attacks.saving import save_whole
 from tfadv.core import arguments, randomness
 from tfadv.engine.loop import Outcome
+from tfadv.engine.memory import MemoryLimit
 from tfadv.engine.tracing import Graph
 from tfadv.serving.export import export
 from tfadv.tasks import Task
@@ -75,6 +76,7 @@ class Attack(keras.layers.Layer, abc.ABC):
             advice = f"If you counted in 0..1, use {255 * self.epsilon:.3g}."
             warnings.warn(f"epsilon={self.epsilon:g} is a tiny share of 0..255. {advice}", stacklevel=4)
         self._training_calls = keras.random.SeedGenerator(0)
+        self._memory = MemoryLimit()
         self.forget_traces()
         self.built = True
 
@@ -168,7 +170,8 @@ class Attack(keras.layers.Layer, abc.ABC):
         count = tf.constant(arguments.whole_number("steps", self.steps if steps is None else steps, 1))
 
         def perturb() -> Outcome:
-            return self._graph(batch, count, revision=self._revision(batch))
+            revision = self._revision(batch)
+            return self._memory.run(lambda part: self._graph(part, count, revision=revision), batch)
 
         def nothing() -> Outcome:
             has_labels = self.threat.transformation and batch.labels is not None

@@ -41,6 +41,11 @@ class Device(enum.Enum):
         """TensorFlow's antialiased resize has no GPU kernel. On a CPU, oneDNN keeps megabytes for each matmul shape."""
         return self is Device.GPU
 
+    @property
+    def rounds_by_shape(self) -> bool:
+        """Whether a model's answer may differ in its third digit from one batch size to another, as under TF32."""
+        return self is Device.GPU
+
     def chunk_size(self, examples: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
         """How many examples of `pixels` pixels to run together. XLA compiles once for each answer."""
         if self is not Device.GPU:  # A CPU ignores `examples`, so that batching cannot change a result.

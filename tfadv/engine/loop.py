@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from tfadv.core.tensors import choose, example_axes, largest, put, require, shaped_like, take
+from tfadv.engine import hardware
 from tfadv.engine.gradients import ADVICE, NoGradientError, differentiate, finite
 from tfadv.engine.objective import Objective, Reading
 from tfadv.engine.selection import Best
@@ -69,6 +70,7 @@ class _Active(NamedTuple):
     nan_gradient: tf.Tensor
     nudge: tf.Tensor
     calls: tf.Tensor
+    was_broken: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +116,10 @@ class Search:
                 active, Step(active.x, allowed, keys, number, steps), context, goal
             )
 
+            if hardware.current().rounds_by_shape:
+                # An example that is just over the boundary may flip back in another batch, so it takes one more step.
+                survives |= ~active.was_broken
+
             def drop_broken() -> tuple[_Active, Outcome]:
                 rows, broken = take((active.rows, outcome(following, scored)), tf.where(~survives)[:, 0])
                 return take(following, tf.where(survives)[:, 0]), put(done, rows, broken)
@@ -155,7 +161,7 @@ class Search:
         can_move = (allowed.epsilon > 0) & (True if allowed.region is None else largest(allowed.region) > 0)
         best, no = () if goal is None else Best.start(allowed), tf.zeros_like(can_move)
         rows = tf.range(tf.shape(x)[0])
-        return _Active(rows, x, self.update.init(x), best, no, can_move, no, no | self.nudge, tf.zeros_like(rows))
+        return _Active(rows, x, self.update.init(x), best, no, can_move, no, no | self.nudge, tf.zeros_like(rows), no)
 
     def _counted(self, active: _Active) -> tf.Tensor:
         """The calls after one more reading. Copies that fill up a batch are those of its last example."""
@@ -194,6 +200,7 @@ class Search:
             nan_gradient=nan,
             nudge=active.nudge | not_finite,
             calls=self._counted(active),
+            was_broken=tf.broadcast_to(tf.logical_not(reading.survives), tf.shape(active.rows)),
         )
         return following, x, reading.survives
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfadv.core import arguments
 from tfadv.core.tensors import require, take
 from tfadv.engine.hardware import avoid_batch_of_one
+from tfadv.engine.memory import MemoryLimit
 from tfadv.engine.tracing import Graph
 from tfadv.evaluation.windows import Stack
 from tfadv.objectives.metric import MetricObjective
@@ -106,6 +107,7 @@ class Scorer:
         self.output_shape: tuple[int, ...] | None = None  # Tracing sets this if it is all that reading labels needs.
         self._is_prepared = isinstance(model, Victim)
         self._graph = Graph(lambda *batch: avoid_batch_of_one(self._score, *batch))
+        self._memory = MemoryLimit()
 
     def __call__(self, inputs: Any, labels: Any, *, lengths: Any = None) -> dict[str, float]:
         """The metrics of all examples together, as fractions. The attacked one comes first."""
@@ -126,7 +128,7 @@ class Scorer:
         parts = []
         for stack in stacks:
             batch = tf.cast(stack.x, tf.float32), stack.labels, stack.others
-            answers, *results = (result.numpy() for result in self._graph(*batch, revision=revision))
+            answers, *results = (result.numpy() for result in self._run(batch, revision))
             parts.append((stack.rows, _objects(stack.x), _objects(answers), *results, np.full(len(answers), None)))
         scores = Scores(*map(np.concatenate, zip(*parts, strict=True)))
         return scores.take(np.argsort(scores.rows))
@@ -137,9 +139,12 @@ class Scorer:
         for start in range(0, len(x), self.batch_size):
             chosen = at[start : start + self.batch_size]
             inputs = tf.constant(x[start : start + self.batch_size].astype("f"))
-            *_, damage, survives, margin, _, leads = self._graph(inputs, *take((stack.labels, stack.others), chosen))
+            *_, damage, survives, margin, _, leads = self._run((inputs, *take((stack.labels, stack.others), chosen)))
             parts.append((damage, survives, margin, leads))
         return Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _run(self, batch: tuple[Any, ...], revision: object = None) -> tuple[tf.Tensor, ...]:
+        return self._memory.run(lambda part: self._graph(*part, revision=revision), batch)
 
     def _score(self, x: tf.Tensor, labels: Any, others: Any) -> tuple[tf.Tensor, ...]:
         task = self.task

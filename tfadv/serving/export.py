@@ -19,6 +19,7 @@ from tfadv.io.terminal import printable
 from tfadv.serving import inputs, signatures, warm_up
 from tfadv.serving.interface import Exportable
 from tfadv.victims.graph import saved_models
+from tfadv.victims.graph.keras_internals import without_cudnn
 
 FORMAT_VERSION = 1  # Raise this when the name or the meaning of a signature changes.
 
@@ -34,7 +35,8 @@ def export(
 ) -> None:
     """The arguments are those of `Attack.export`."""
     path = _vacant(filepath)
-    offered = signatures.trace(attack, inputs.describe(attack, input_signature, keywords), xla)
+    with without_cudnn():
+        offered = signatures.trace(attack, inputs.describe(attack, input_signature, keywords), xla)
     functions = {name: signature.function for name, signature in offered.items()}
     requests = {name: signature.warm_up for name, signature in offered.items() if signature.warm_up}
 

@@ -1,6 +1,9 @@
 """What Keras's public interface does not tell about a model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 from keras.src.backend.common import stateless_scope
@@ -33,6 +36,17 @@ def input_structure(model: Any) -> Any:
 def before_last_activation(outputs: Any) -> Any:
     """What went into the softmax or sigmoid that made this tensor, or else the tensor. It works eagerly too."""
     return getattr(outputs, "_keras_logits", outputs)
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Gives every LSTM and GRU the plain loop. Where Keras sees a GPU, it would trace an operation that CPUs lack."""
+    plain = keras.layers.RNN.inner_loop
+    with (
+        mock.patch.object(keras.layers.LSTM, "inner_loop", plain),
+        mock.patch.object(keras.layers.GRU, "inner_loop", plain),
+    ):
+        yield
 
 
 def mark_higher_as_better(metric: keras.Metric) -> None:

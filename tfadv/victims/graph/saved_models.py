@@ -28,6 +28,13 @@ def check_servable(folder: Folder, xla: bool) -> None:
         raise ValueError("The model calls Python, as through tf.py_function, and a server cannot.")
     if foreign := sorted({node.op for node in nodes if ">" in node.op}):
         raise ValueError(f"The model uses operations that TF Serving lacks: {', '.join(foreign)}.")
+    # Keras 2 marks its cuDNN functions with this attribute, and TensorFlow then runs their plain twins on a CPU.
+    has_twins = any("api_implements" in function.attr for function in functions)
+    if not has_twins and any(node.op.startswith("CudnnRNN") for node in nodes):
+        raise ValueError(
+            "The model was traced with cuDNN's LSTM or GRU, which a server without a GPU lacks. Attack the Keras model "
+            "itself, or build it with use_cudnn=False."
+        )
     compiled = any("_XlaMustCompile" in part.attr and part.attr["_XlaMustCompile"].b for part in (*nodes, *functions))
     if not xla and (compiled or any(node.op.startswith("Xla") for node in nodes)):
         raise ValueError(
@@ -37,9 +44,10 @@ def check_servable(folder: Folder, xla: bool) -> None:
 
 
 def run_in_session(folder: Folder, signature: str, request: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Loads a SavedModel into a session, as TF Serving does, and returns its answer to one request."""
+    """Loads a SavedModel into a session, as TF Serving does on a CPU, and returns its answer to one request."""
     loader, tags = loader_impl.SavedModelLoader(os.fspath(folder)), [tf.saved_model.SERVING]
-    with tf.compat.v1.Session(graph=tf.Graph(), config=tf.compat.v1.ConfigProto(allow_soft_placement=True)) as session:
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
+    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
         tensors = loader.load(session, tags).signature_def[signature]
         feed = {tensors.inputs[name].name: value for name, value in request.items()}
         return session.run({name: output.name for name, output in tensors.outputs.items()}, feed)
