@@ -97,3 +97,20 @@ def unoptimised():
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     yield
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+@pytest.fixture(scope="session")
+def dinov2_file(tmp_path_factory):
+    """Random weights in the layout of the hub's DINOv2, for one block with one head."""
+    shapes = {"embeddings.cls_token": (1, 1, 64), "embeddings.position_embeddings": (1, 26, 64)}
+    block = "encoder.layer.0"
+    shapes |= {f"{block}.layer_scale{number}.lambda1": (64,) for number in (1, 2)}
+    modules = {"embeddings.patch_embeddings.projection": (64, 3, 14, 14), f"{block}.attention.output.dense": (64, 64)}
+    modules |= {f"{block}.attention.attention.{name}": (64, 64) for name in ("query", "key", "value")}
+    modules |= {f"{block}.mlp.fc1": (256, 64), f"{block}.mlp.fc2": (64, 256)}
+    modules |= dict.fromkeys((f"{block}.norm1", f"{block}.norm2", "layernorm"), (64,))
+    for name, shape in modules.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("weights") / "dinov2.safetensors"
+    safetensors.numpy.save_file({name: rng.normal(0, 0.2, shape).astype("f") for name, shape in shapes.items()}, path)
+    return path

@@ -3,7 +3,8 @@
 python examples/papers/nrdm_imagenet.py DATA --size 20
 
 Each part is a group of attacks. Cells are top-1 with its 95% interval, and then top-5. An attack "on" a
-model is a white-box attack in that model's column. NRDM holds part of VGG16, and was fitted against ResNet-18.
+model is a white-box attack in that model's column. NRDM holds part of VGG16, and its
+dense preset was fitted against ResNet-18.
 """
 
 import csv
@@ -21,7 +22,7 @@ import tfadv
 BUDGET = {"epsilon": 16, "value_range": shared.PIXELS}
 TUNING = 40  # The first images, which chose NRDM's presets.
 FAMILY = tfadv.FGSM, tfadv.RFGSM, tfadv.IFGSM, tfadv.MIFGSM, tfadv.TAP, tfadv.DIM
-PRESETS = {"nrdm": ("default", "strong"), "nrdm-paper": ("paper", "paper-dim")}
+PRESETS = {"nrdm": ("dense",), "nrdm-paper": ("paper", "paper-dim")}
 
 model = functools.cache(tfadv.zoo.load)
 

@@ -34,7 +34,7 @@ def evaluate(part: str, args: argparse.Namespace, **options: Any) -> tfadv.Repor
     budget = {"epsilon": small_nets.EPSILON[part], "value_range": (0, 1)}
     attacks = {kind.__name__: kind(source, **budget) for kind in (tfadv.FGSM, tfadv.IFGSM, tfadv.MIFGSM)}
     attacks["NRDM on the source"] = tfadv.NRDM(features=(source, rectified(source)[FEATURES[part]]), **budget)
-    attacks["NRDM on VGG16"] = tfadv.NRDM(**budget)
+    attacks["NRDM on VGG16"] = tfadv.NRDM(preset="dense", **budget)
     x, y = small_nets.load(args.data, part, "test")
     return tfadv.evaluate(source, (x[-args.size :], y[-args.size :]), attacks=attacks, victims=models, **options)
 

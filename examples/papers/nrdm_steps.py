@@ -21,7 +21,7 @@ import tfadv
 # The source, the victim, and the attacks.
 FIGURES = {
     "figure2": ("inception_v3", "inception_resnet_v2", ("IFGSM", "MIFGSM")),
-    "figure4": ("vgg16", "inception_v3", ("IFGSM", "MIFGSM", "DIM", "NRDM paper", "NRDM default")),
+    "figure4": ("vgg16", "inception_v3", ("IFGSM", "MIFGSM", "DIM", "NRDM paper", "NRDM dense")),
 }
 
 

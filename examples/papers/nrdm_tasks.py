@@ -33,9 +33,18 @@ def detection(data: Path, runs: Path, size: int) -> tuple[Any, ...]:
     return black_boxes.detr(), tuple(map(list, zip(*chosen, strict=True))), tfadv.tasks.Detection(metric="ap50")
 
 
+def attack(preset: str, epsilon: int) -> Any:
+    """NRDM with that preset, or the generator in that `.keras` file."""
+    if not preset.endswith(".keras"):
+        return tfadv.NRDM(preset=preset, epsilon=epsilon, value_range=shared.PIXELS)
+    generator = tfadv.load_model(preset)
+    generator.epsilon = epsilon
+    return generator
+
+
 def evaluate(part: str, args: Any, **options: Any) -> tfadv.Report:
     attacks = {
-        f"NRDM {preset}, epsilon {epsilon}": tfadv.NRDM(preset=preset, epsilon=epsilon, value_range=shared.PIXELS)
+        f"NRDM {Path(preset).stem}, epsilon {epsilon}": attack(preset, epsilon)
         for preset in args.presets
         for epsilon in args.epsilons
     }
@@ -46,20 +55,21 @@ def evaluate(part: str, args: Any, **options: Any) -> tfadv.Report:
 
 def main() -> None:
     parser = shared.parser(__doc__, 49, list(METRICS))
-    parser.add_argument("--presets", nargs="+", default=["default"])
+    parser.add_argument("--presets", nargs="+", default=["dense"], help="NRDM's, or the files of generators")
     parser.add_argument("--epsilons", nargs="+", type=int, default=[8, 16])
     parser.add_argument("--no-defenses", action="store_true", help="scoring takes a seventh of the time")
     args = parser.parse_args()
     for part in args.parts:
-        name = "-".join(map(str, [part, args.size, *args.presets, *args.epsilons, *["bare"] * args.no_defenses]))
+        presets = [Path(preset).stem for preset in args.presets]
+        name = "-".join(map(str, [part, args.size, *presets, *args.epsilons, *["bare"] * args.no_defenses]))
         results = shared.kept(args.out / name, functools.partial(evaluate, part, args))
         bare, metric = shared.by_attack(results), METRICS[part]
         columns = {"no defence": bare, **shared.by_name(results["defenses"])}
         title = f"{metric}, {results['examples']} images"
         shared.matrix(title, columns, lambda metrics, metric=metric: shared.cell(metrics[metric]))
         shared.header("attack", "share of the clean figure that is left, %")
-        for attack, metrics in bare["attacks"].items():
-            row(attack, f"{100 * metrics[metric]['value'] / bare['clean'][metric]['value']:.0f}")
+        for title, metrics in bare["attacks"].items():
+            row(title, f"{100 * metrics[metric]['value'] / bare['clean'][metric]['value']:.0f}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import tfadv
 from tests.benchmarks import common
+from tfadv.attacks import catalogue
 
 BUDGET = {"epsilon": 16, "value_range": (0, 255)}
 
@@ -43,7 +44,7 @@ def test_the_paper_preset_is_algorithm_1(images):
     assert np.mean(np.abs(ours - current) < 1e-3) > 0.995
 
 
-@pytest.mark.parametrize("preset", ["default", "strong", "paper", "paper-dim", "ssp"])
+@pytest.mark.parametrize("preset", ["default", "strong", "dense", "paper", "paper-dim", "ssp"])
 def test_every_preset_distorts_far_more_than_noise(preset, images, rng):
     network, x = small_network(), images.astype("f")
     attacked = tfadv.NRDM(**BUDGET, preset=preset, features=(network, "early"))(x)
@@ -93,7 +94,7 @@ def test_a_saved_model_runs_in_a_new_process_with_no_weights_file(nrdm, images, 
 
 def test_the_config_holds_resolved_settings():
     config = json.loads(json.dumps(tfadv.NRDM(**BUDGET).get_config()))
-    assert "preset" not in config and len(config["channel_weights"]) == 256
+    assert "preset" not in config and config["channel_weights"] == "conv3_3-pairs-1"
     assert tfadv.NRDM.from_config(config).recipe == tfadv.NRDM(**BUDGET).recipe
     del config["desaturation"]
     assert tfadv.NRDM.from_config(config).recipe.desaturation == 0
@@ -109,6 +110,8 @@ def test_the_config_holds_resolved_settings():
         ({"features": "conv9_9"}, (), "conv3_3"),
         ({"features": ["conv2_1", "conv1_1"]}, (), "order"),
         ({"sizes": None, "detail_sizes": [64]}, (), "goes with"),
+        ({"channel_weights": "best"}, (), "conv3_3-pairs-1"),
+        ({"channel_weights": "conv3_3-pairs-1", "features": "conv1_1"}, (), "conv3_3 alone"),
         ({"sizes": [0]}, (), "sizes"),
     ],
 )
@@ -148,3 +151,12 @@ def test_a_config_from_before_the_optional_settings_keeps_its_meaning():
     assert [config.pop(name) for name in ("detail_sizes", "amplification", "smooth_pooling")] == [None, 1, False]
     recipe = tfadv.NRDM.from_config(config).recipe
     assert (recipe.detail_sizes, recipe.amplification, recipe.smooth_pooling) == (None, 1, False)
+
+
+def test_only_a_dense_task_pays_for_a_large_photos_detail():
+    def most_pixels(task, side):
+        layer = catalogue.build("nrdm", None, task, **BUDGET)
+        return int(layer.recipe.view().pixels(tf.zeros((1, side, side, 3))))
+
+    assert most_pixels(None, 640) == most_pixels(tfadv.tasks.Classification(), 640) == most_pixels(None, 299)
+    assert most_pixels(tfadv.tasks.Detection(), 640) == most_pixels(tfadv.tasks.Segmentation(), 640) == 512**2

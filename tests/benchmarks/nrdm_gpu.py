@@ -1,11 +1,12 @@
 """Runs the XLA programs that TensorFlow would compile for a GPU, on a GPU machine that has JAX and PyTorch only.
 
-`export DIR` needs TensorFlow and no GPU. `run DIR OUT` times the gradient beside PyTorch's, and runs the 100-step
-presets on the test images, for `nrdm_transfer --saved OUT`.
+`export DIR` needs TensorFlow and no GPU. `run DIR OUT` times the gradient beside PyTorch's, in float32 and in
+bfloat16, and runs whole attacks on the test images, for `nrdm_transfer --saved OUT`.
 """
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,9 @@ import numpy as np
 from tests.benchmarks import common
 
 SHAPES = [(batch, 224, 224, 3) for batch in (1, 8, 64)]
-PRESETS = ("paper", "paper-dim", "ssp")
+ATTACKS = {preset: {"preset": preset} for preset in ("default", "paper", "paper-dim", "ssp")}
+ATTACKS["default-bfloat16"] = {"mixed_precision": True}
+PRECISIONS = ("float32", "bfloat16")
 BATCH = 16
 
 
@@ -47,12 +50,13 @@ def export(folder):
     head = {name: array for name, array in hub.VGG16.load().items() if name.startswith("features") and array.size < 6e5}
     safetensors.numpy.save_file(head, folder / "vgg16.safetensors")
     with mock.patch.object(hardware, "current", return_value=hardware.Device.GPU):
-        for preset in PRESETS:
-            layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset=preset)
-            save(preset, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])
-        for batch, size, *_ in SHAPES:
+        for name, settings in ATTACKS.items():
+            layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), **settings)
+            save(name, functools.partial(whole_attack, layer), images[:BATCH], keys[:BATCH])
+        for precision, (batch, size, *_) in itertools.product(PRECISIONS, SHAPES):
+            layer = tfadv.NRDM(epsilon=16, value_range=(0, 255), preset="ssp", mixed_precision=precision == "bfloat16")
             zeros = tf.zeros((batch, size, size, 3)), tf.zeros((batch, size // 4, size // 4, 256))
-            save(f"gradient_{batch}_{size}", functools.partial(gradient, layer), *zeros)
+            save(f"{precision}_{batch}_{size}", functools.partial(gradient, layer), *zeros)
 
 
 def run(folder, out):
@@ -81,25 +85,28 @@ def run(folder, out):
     images = common.imagenet(common.TEST)[0].astype(np.float32)
     peer = TorchNRDM(safetensors.numpy.load_file(folder / "vgg16.safetensors"), "cuda")
     compiled = torch.compile(peer.features, dynamic=False)
-    common.row("pixels", "batch", "XLA, ms", "PyTorch eager, ms", "torch.compile, ms", "cosine of the gradients")
-    for batch, size, *_ in SHAPES:
+    common.row(
+        "precision", "batch", "XLA, ms", "PyTorch eager, ms", "torch.compile, ms", "signs as PyTorch's in float32"
+    )
+    for precision, (batch, size, *_) in itertools.product(PRECISIONS, SHAPES):
         x = np.ascontiguousarray(images[:batch, :size, :size])
         clean = peer.features(to_torch(np.clip(x + np.random.default_rng(0).uniform(-16, 16, x.shape), 0, 255), "cuda"))
         arrays = map(jax.device_put, (x, clean.permute(0, 2, 3, 1).cpu().numpy()))
-        ours = functools.partial(load(f"gradient_{batch}_{size}"), *arrays)
+        ours = functools.partial(load(f"{precision}_{batch}_{size}"), *arrays)
         theirs = [functools.partial(peer.gradient, to_torch(x, "cuda"), clean, features=f) for f in (None, compiled)]
         runs = [functools.partial(repeat, ours, jax.block_until_ready)]
         runs += [functools.partial(repeat, one, lambda _: torch.cuda.synchronize()) for one in theirs]
-        common.race(runs, 1)
-        a, b = np.asarray(ours(), float).ravel(), theirs[0]().permute(0, 2, 3, 1).double().cpu().numpy().ravel()
-        cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
-        common.row(size, batch, *(f"{1e3 * time / 20:.2f}" for time in common.race(runs, 5)), f"{cosine:.4f}")
+        signs = np.mean(np.sign(ours()) == theirs[0]().sign().permute(0, 2, 3, 1).cpu().numpy())
+        with torch.autocast("cuda", torch.bfloat16, precision == "bfloat16"):
+            common.race(runs, 1)
+            times = common.race(runs, 5)
+        common.row(precision, batch, *(f"{1e3 * time / 20:.2f}" for time in times), f"{signs:.1%}")
 
     keys = np.load(folder / "keys.npy")
-    for preset in PRESETS:
-        attack, starts = load(preset), range(0, len(images), BATCH)
+    for name in ATTACKS:
+        attack, starts = load(name), range(0, len(images), BATCH)
         parts = [attack(*(jax.device_put(array[at : at + BATCH]) for array in (images, keys))) for at in starts]
-        np.savez_compressed(out / f"{preset}.npz", change=(np.concatenate(parts) - images).astype(np.int8))
+        np.savez_compressed(out / f"{name}.npz", change=(np.concatenate(parts) - images).astype(np.int8))
 
 
 if __name__ == "__main__":

@@ -1,53 +1,99 @@
-"""Top-1 accuracy that NRDM's presets leave, at epsilon 16, in classifiers that the attack does not see."""
+"""Top-1 that NRDM leaves in classifiers that it was not tuned against. It needs PyTorch, timm and transformers.
+
+A cell gives three percentages: right among the set's own classes, right among all 1,000, and the commonest answer.
+"""
 
 import argparse
 import functools
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from skimage.metrics import structural_similarity
+from sklearn.linear_model import LogisticRegression
 
 import tfadv
-from examples.papers import black_boxes
-from tests.benchmarks import common
+from tests.benchmarks import common, panel
 
-CNNS = ("inception_v3", "inception_resnet_v2", "resnet50")
+CURTAIN = 854  # The "dense" preset draws curtains, and an owner's model has no such class.
 VARIANTS = {"unweighted": {"channel_weights": None}, "bfloat16": {"mixed_precision": True}}
+HEAD_TRAINING, HEAD_TEST = 300, 40
+
+
+def resized(images, side):
+    return np.stack([Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC) for image in images])
+
+
+def cell(name, images, labels):
+    logits, own = panel.outputs(panel.classifier(name), images), np.unique(labels)
+    answers = logits.argmax(1)
+    shares = own[logits[:, own].argmax(1)] == labels, answers == labels, answers == np.bincount(answers).argmax()
+    return " / ".join(f"{100 * share.mean():.1f}" for share in shares)
+
+
+def head_on_other_classes():
+    """Fits a new head on ConvNeXt-T for enlarged CIFAR-10 images. Returns test images and their scorer."""
+    cifar = np.load(common.data_folder() / "cifar10.npz")
+    features = functools.partial(panel.outputs, panel.classifier("ConvNeXt-T", head=False))
+    training = features(resized(cifar["x_train"][:HEAD_TRAINING], 224)), cifar["y_train"][:HEAD_TRAINING].ravel()
+    head, labels = LogisticRegression(max_iter=1000).fit(*training), cifar["y_test"][:HEAD_TEST].ravel()
+    return resized(cifar["x_test"][:HEAD_TEST], 224), lambda images: head.score(features(images), labels)
+
+
+def attack_named(name, epsilon):
+    """Maps images to their attacked versions."""
+    if name == "clean":
+        return lambda images: images
+    if name == "noise":
+        layer = tfadv.Noise(epsilon=epsilon, value_range=(0, 255))
+    elif Path(name).suffix == ".keras":
+        layer = tfadv.load_model(name)
+    else:
+        layer = tfadv.NRDM(epsilon=epsilon, value_range=(0, 255), **VARIANTS.get(name, {"preset": name}))
+    return lambda images: np.concatenate(
+        [layer(images[at : at + 8], epsilon=epsilon) for at in range(0, len(images), 8)]
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=["default"], help=f"presets, or one of {list(VARIANTS)}")
+    parser.add_argument(
+        "attacks",
+        nargs="*",
+        default=["clean", "default"],
+        help=f"presets, a generator's file, clean, noise or {list(VARIANTS)}",
+    )
+    parser.add_argument("--victims", nargs="+", default=[*panel.UNSEEN, "Inception-ResNet-v2", "ResNet-50"])
+    parser.add_argument("--tuning", action="store_true", help="use the tuning images in place of the held-out ones")
+    parser.add_argument("--size", type=int, help="the most images to use")
+    parser.add_argument("--side", type=int, help="enlarge the images to this many pixels a side")
+    parser.add_argument("--epsilon", type=int, default=16)
+    parser.add_argument("--head", action="store_true", help="score only a new head that is fitted on other classes")
     parser.add_argument("--saved", type=Path, help="also score the results of `nrdm_gpu run` in this folder")
-    parser.add_argument("--generator", type=Path, help="also score this generator, and time it beside the default")
     args = parser.parse_args()
-    images, labels = common.imagenet(common.TEST)
-    victims = [*(tfadv.zoo.load(name).predict_on_batch for name in CNNS), black_boxes.vit()]
+    if args.head:
+        images, score = head_on_other_classes()
+        for name in args.attacks:
+            common.row(name, f"{100 * score(attack_named(name, args.epsilon)(images[: args.size])):.1f}")
+        return
 
-    def report(name, attacked):
-        assert np.abs(attacked.astype(int) - images).max() <= 16
-        batches = np.array_split(attacked, len(attacked) // 8)
-        top1 = [100 * np.mean(np.concatenate([v(b) for b in batches]).argmax(1) == labels) for v in victims]
+    images, labels = common.imagenet(common.TUNING if args.tuning else common.TEST)
+    chosen = np.flatnonzero(labels != CURTAIN)[: args.size]
+    images, labels = resized(images[chosen], args.side) if args.side else images[chosen], labels[chosen]
+
+    def report(name, attacked, *rest):
+        assert np.abs(attacked.astype(int) - images).max() <= args.epsilon
         ssim = np.mean([structural_similarity(*pair, channel_axis=2) for pair in zip(images, attacked, strict=True)])
-        common.row(name, *(f"{value:.1f}" for value in (*top1[:3], np.mean(top1[:3]), top1[3])), f"{ssim:.3f}")
+        common.row(name, *(cell(victim, attacked, labels) for victim in args.victims), f"{ssim:.2f}", *rest)
 
-    common.row(f"{len(images)} images", *CNNS, "their mean", "ViT-B", "SSIM")
-    report("clean", images)
-    noise = np.random.default_rng(0).choice([-16, 16], images.shape)
-    report("random signs", np.clip(images + noise, 0, 255).astype(np.uint8))
-    for name in args.presets:
-        report(
-            name, tfadv.NRDM(epsilon=16, value_range=(0, 255), **VARIANTS.get(name, {"preset": name}))(images).numpy()
-        )
-    if args.generator:
-        layers = tfadv.load_model(args.generator), tfadv.NRDM(epsilon=16, value_range=(0, 255))
-        report("generator", layers[0](images).numpy())
-        for size in (1, 8):
-            calls = [functools.partial(layer, images[:size]) for layer in layers]
-            ours, nrdm = (1e3 * time / size for time in common.race(calls, 5))
-            print(f"batch {size}, ms per image: generator {ours:.1f}, NRDM {nrdm:.0f}, ratio {nrdm / ours:.0f}")
+    common.row(f"{len(images)} images of {len(set(labels))} classes", *args.victims, "SSIM", "s for each")
+    for name in args.attacks:
+        attack, attacked = attack_named(name, args.epsilon), []
+        attack(images[:1])
+        seconds = common.seconds(lambda attack=attack, attacked=attacked: attacked.extend(attack(images)))
+        report(name, np.array(attacked), f"{seconds / len(images):.3f}")
     for path in sorted(args.saved.glob("*.npz")) if args.saved else ():
-        report(path.stem, (images + np.load(path)["change"]).astype(np.uint8))
+        report(path.stem, (images + np.load(path)["change"][chosen]).astype(np.uint8))
 
 
 if __name__ == "__main__":

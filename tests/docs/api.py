@@ -10,7 +10,7 @@ import textwrap
 import tfadv
 from tests.docs.pages import ROOT
 from tfadv.attacks.base import Attack
-from tfadv.attacks.nrdm import Recipe
+from tfadv.attacks.nrdm_presets import Recipe
 from tfadv.attacks.stepping import Stepping
 from tfadv.attacks.white_box import WhiteBox
 from tfadv.report.results import Comparison

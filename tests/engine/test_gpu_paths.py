@@ -78,7 +78,8 @@ def test_evaluate_goes_on_when_memory_runs_out(linear):
     assert report.worst_case == pytest.approx(linear.survivors(0.03).mean())
 
 
-def test_a_broken_example_stays_broken_in_a_batch_of_another_size(rng):
+@pytest.mark.parametrize("device", [hardware.Device.GPU, hardware.Device.CPU])
+def test_a_broken_example_stays_broken_in_a_batch_of_another_size(device, rng):
     def model(x):
         """Class 1 wins above a mean of 0.5. As under TF32, the answer moves a little with the batch's size."""
         lead = tf.reduce_mean(x, 1) - 0.5 + 1e-3 * tf.cast(tf.shape(x)[0] != 64, tf.float32)
@@ -86,5 +87,5 @@ def test_a_broken_example_stays_broken_in_a_batch_of_another_size(rng):
 
     data = np.repeat(rng.uniform(0.45, 0.49, (64, 1)), 4, 1).astype("f"), np.zeros(64, int)
     attack = tfadv.PGD(model, **UNIT, steps=40, step_size=0.003, random_start=False)
-    with hardware.tracing_for(hardware.Device.GPU):
+    with hardware.tracing_for(device):
         assert tfadv.evaluate(model, data, attacks=[attack]).results["attacks"][0]["metrics"]["top1"]["value"] == 0

@@ -92,3 +92,22 @@ def test_an_attacked_folder_is_not_taken_for_another_models(copy, capsys):
     model.save("model.keras")
     assert main(["attack", "photos", "--model", "model.keras", "--steps", "2", "--out", "attacked-by-houdini"]) != 0
     assert "2 already done" not in capsys.readouterr().out
+
+
+def test_a_folder_is_carried_on_with_the_default_that_began_it(copy, capsys, vgg_file):
+    shutil.copytree(STORED.with_name("v2") / "attacked-by-default", "out")
+    expected = np.asarray(Image.open("out/1.png"))
+    Path("out/1.png").unlink()
+    arguments = ["attack", "photos", "--steps", "2", "--weights", str(vgg_file), "--out", "out"]
+    assert main(arguments) == 0 and "1 written, 1 already done" in capsys.readouterr().out
+    assert np.mean(np.asarray(Image.open("out/1.png")) == expected) > 0.98
+    assert main([*arguments, "--epsilon", "4"]) != 0 and main([*arguments, "--preset", "ssp"]) != 0
+
+
+def test_a_generator_without_named_weights_keeps_its_objective():
+    config = tfadv.Generator(epsilon=16, value_range=(0, 255), size=8, width=4).get_config()
+    assert tfadv.Generator.from_config(config).teacher().recipe.channel_weights == "conv3_3-pairs-1"
+    del config["channel_weights"]
+    recipe = tfadv.Generator.from_config(config).teacher().recipe
+    assert (recipe.sizes, recipe.detail_sizes, recipe.amplification) == ((128, 160, 192), None, 1)
+    assert len(recipe.channel_weights) == 256 and not recipe.smooth_pooling

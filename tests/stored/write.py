@@ -1,7 +1,8 @@
 """Writes one small file of each kind that users store, with the answers that it gives: python write.py FOLDER
 
 Run it with the commit that introduces a format version. `v1` was written by 565ca68, and is never written again.
-`v2` has the two attacked folders in their second format, made from the files of `v1` by the last two lines here.
+`v2` has the two attacked folders in their second format, made from the files of `v1` by the last two lines here. Its
+`attacked-by-default` is from `tfadv attack photos --steps 2` at b6a9166, with the tests' `vgg_file` as `--weights`.
 """
 
 import os

@@ -7,6 +7,7 @@ import skimage.data
 import soundfile
 
 from tests.benchmarks import common
+from tfadv.io import hub
 
 RECORD = Path(__file__).with_name("originals.npz")
 CLASSIFIERS = {
@@ -20,6 +21,10 @@ CLASSIFIERS = {
 
 def photo(size):
     return skimage.data.chelsea()[None, :size, 80 : 80 + size]
+
+
+def dinov2_photo():
+    return photo(126)[:, :84]
 
 
 def clips(data):
@@ -39,6 +44,9 @@ def main():
         model = timm.create_model(original, pretrained=True).eval()
         x = (photo(size) / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
         record[name] = model(torch.tensor(x).float().permute(0, 3, 1, 2)).numpy()
+    x = (dinov2_photo() / 255 - hub.IMAGENET_MEAN) / hub.IMAGENET_STD
+    model = transformers.AutoModel.from_pretrained(hub.DINOV2.repository).eval()
+    record["dinov2"] = model(torch.tensor(x).float().permute(0, 3, 1, 2)).last_hidden_state[:, ::6].numpy()
     model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h").eval()
     processor = transformers.Wav2Vec2Processor.from_pretrained("facebook/wav2vec2-base-960h")
     for name, clip in clips(common.data_folder()).items():

@@ -20,9 +20,11 @@ _KINDS: dict[str, Any] = {
 
 def build(name: str, model: Any, task: Task | None, **settings: Any) -> Attack:
     """Makes the attack of that name, in any letter case and with or without hyphens. NRDM and noise need no model."""
-    kind = _KINDS.get(name.lower().replace("-", ""))
+    kind: Any = _KINDS.get(name.lower().replace("-", ""))
     if kind is None:
         raise ValueError(f"There is no attack named {name!r}. Choose from: {', '.join(_KINDS)}.")
+    if kind == NRDM and task is not None and task.spatial_labels:  # Such a model sees a large image's detail.
+        settings.setdefault("preset", "dense")
     if kind in (NRDM, Noise):
         return kind(**settings)
     if model is None:

@@ -1,107 +1,33 @@
 """The Neural Representation Distortion Method."""
 
 import dataclasses
-import importlib.resources
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, override
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfadv.attacks.base import Attack
 from tfadv.attacks.batch import Batch
+from tfadv.attacks.nrdm_presets import Recipe, default_features, read_preset
 from tfadv.attacks.saving import load_arrays, save_arrays
-from tfadv.attacks.stepping import Stepping
 from tfadv.core import arguments
 from tfadv.core.tensors import in_chunks, require
-from tfadv.engine import hardware, updates, views
+from tfadv.engine import hardware
 from tfadv.engine.loop import Outcome, Search
+from tfadv.engine.objective import Objective
 from tfadv.engine.updates import Step
-from tfadv.features import custom
+from tfadv.features import custom, fitted
 from tfadv.features.base import Features
+from tfadv.features.dinov2 import DINOv2
+from tfadv.features.pair import Pair
 from tfadv.features.vgg16 import VGG16
-from tfadv.objectives.distortion import Distortion
-from tfadv.threats import ranges
+from tfadv.objectives.distortion import Blend, Distortion, FeatureObjective, FittedDistortion, TokenDistortion
 from tfadv.threats.allowed import AllowedSet
 
 # VGG16's gradient takes about 2 kB for each pixel that it sees.
 MAX_FEATURE_PIXELS = 4_000_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe(Stepping):
-    """NRDM's settings, beside those of `Stepping`. The defaults are Algorithm 1 of the paper.
-
-    Attributes:
-        sizes: features are taken on the image shrunk to these sides, in turn. `None` keeps its size.
-        diversity: the probability of a random shrink and shift on each step.
-        desaturation: the share of the gradient's colour that is removed.
-        channel_weights: one weight for each feature channel, layer after layer.
-        detail_sizes: replace `sizes` for an image that is 2 to 5 times as large as the largest of those. A view that
-            is larger than all of `sizes` gets equal channel weights.
-        amplification: the distance is measured from this multiple of the clean features. Above 1, it pays more to
-            erase what the image shows.
-        smooth_pooling: give VGG16's max pooling the gradient of average pooling.
-    """
-
-    sizes: tuple[int, ...] | None = None
-    diversity: float = 0.0
-    desaturation: float = 0.0
-    channel_weights: tuple[float, ...] | None = None
-    detail_sizes: tuple[int, ...] | None = None
-    amplification: float = 1.0
-    smooth_pooling: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("diversity", "desaturation"):
-            self._check(name, lambda name, value: arguments.amount(name, value, 1))
-        self._check("channel_weights", arguments.amount, many=True)
-        self._check("amplification", arguments.amount)
-        for name in ("sizes", "detail_sizes"):
-            self._check(name, lambda name, value: arguments.whole_number(name, value, 1), many=True)
-        if self.detail_sizes and not self.sizes:
-            raise ValueError("detail_sizes goes with sizes.")
-
-    def view(self) -> views.View:
-        view = views.Scales(self.sizes, self.detail_sizes) if self.sizes else views.View()
-        return views.Diverse(self.diversity, view) if self.diversity else view
-
-    def update(self) -> updates.Update:
-        return updates.chain(updates.desaturate(self.desaturation), super().update())
-
-
-_STRONG_LAYERS = ("conv3_3", "conv4_2", "conv5_1")
-
-
-def _preset(name: str, features: Any, network: Features, value_range: Any) -> tuple[int, dict[str, Any]]:
-    """Returns a preset's number of steps and its settings."""
-    low, high = ranges.read(value_range, needed_by="NRDM")
-    default: dict[str, Any] = {"relative_step": (1, 0.25), "momentum": 0.5}
-    strong: dict[str, Any] = {"relative_step": (0.75, 0.15), "momentum": 0.85, "diversity": 1}
-    if isinstance(network, VGG16):
-        default.update(sizes=(128, 160, 192), detail_sizes=(384, 160, 512), relative_step=(1.25, 0.4), momentum=0.7)
-        default.update(amplification=2, smooth_pooling=True, desaturation=0.3)
-        strong = {**default, **strong}
-        if custom.is_built_in(features):  # The weights were fitted for these very filters.
-            with importlib.resources.files("tfadv.features").joinpath("conv3_3_channel_weights.txt").open() as file:
-                fitted = np.loadtxt(file).ravel()
-            if network.layers == ("conv3_3",):
-                default["channel_weights"] = strong["channel_weights"] = fitted
-            elif network.layers == _STRONG_LAYERS:
-                strong["channel_weights"] = np.concatenate([np.sqrt(fitted), np.full(512, 2), np.ones(512)])
-    presets: dict[str, tuple[int, dict[str, Any]]] = {
-        "default": (10, default),
-        "strong": (60, strong),
-        "paper": (100, {}),
-        "paper-dim": (100, {"momentum": 1, "diversity": 0.7}),
-        "ssp": (100, {"step_size": np.max(np.subtract(high, low)) / 100}),
-    }
-    if name not in presets:
-        raise ValueError(f"NRDM has no preset {name!r}. Choose from: {', '.join(presets)}.")
-    return presets[name]
 
 
 @keras.saving.register_keras_serializable("tfadv")
@@ -117,12 +43,13 @@ class NRDM(Attack):
 
     Args:
         epsilon, norm, threat, value_range, seed: as for every `Attack`.
-        preset: `"default"`, `"strong"`, `"paper"`, `"paper-dim"` or `"ssp"`.
+        preset: `"default"`, `"strong"`, `"dense"`, `"paper"`, `"paper-dim"` or `"ssp"`.
         steps: replaces the preset's number of gradients.
-        features: a layer of the built-in VGG16 or a list of them, a model whose output to distort, or
-            `(model, layer name)`. By default, the preset's layers.
+        features: a layer of the built-in VGG16, `"dinov2"`, or a list of these; a model whose output to distort; or
+            `(model, layer name)`. By default, the preset's.
         preprocess: maps images to what a `features` model expects.
-        weights: a local safetensors file for the built-in VGG16, in place of the download.
+        weights: a local safetensors file in place of the download, or a list with VGG16's and then DINOv2's.
+        dinov2_share: how much of each gradient is DINOv2's, if `features` names both networks.
         mixed_precision: run the built-in VGG16 in bfloat16. That is for GPUs; on a CPU it is slower.
         **kwargs: any field of `Recipe`, to replace the preset's, and Keras's layer arguments.
     """
@@ -135,30 +62,21 @@ class NRDM(Attack):
         steps: int | None = None,
         features: Any = None,
         preprocess: Callable[[tf.Tensor], tf.Tensor] | None = None,
-        weights: str | os.PathLike[str] | None = None,
+        weights: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        dinov2_share: float | None = None,
         mixed_precision: bool = False,
         **kwargs: Any,
     ) -> None:
-        if features is None:
-            features = _STRONG_LAYERS if preset == "strong" else "conv3_3"
+        features = default_features(preset) if features is None else features
         network = custom.resolve(features, preprocess, weights)
-        if mixed_precision:
-            if not isinstance(network, VGG16):
-                raise ValueError("mixed_precision is for the built-in VGG16. Give your own model a Keras dtype policy.")
-            network.precision = tf.bfloat16
-        preset_steps, settings = _preset(preset, features, network, value_range)
+        preset_steps, settings = read_preset(preset, features, network, value_range)
         if "sizes" in kwargs:  # The caller's sizes hold for all images.
             kwargs.setdefault("detail_sizes", None)
         recipe = Recipe.take(kwargs, settings)
-        if isinstance(network, VGG16):
-            network.smooth_pooling = bool(recipe.smooth_pooling)
-        elif recipe.smooth_pooling:
-            raise ValueError("smooth_pooling is for VGG16, and not for another model's features.")
-        steps = preset_steps if steps is None else steps
-        super().__init__(value_range=value_range, steps=steps, **kwargs)
+        _configure(network, recipe, mixed_precision, dinov2_share)
+        super().__init__(value_range=value_range, steps=preset_steps if steps is None else steps, **kwargs)
         self._recipe = recipe
         self._features = network
-        network.full_size = not self.recipe.sizes
 
     @property
     def recipe(self) -> Recipe:
@@ -222,11 +140,45 @@ class NRDM(Attack):
         return tf.constant(size[0] * size[1]) if size else self.recipe.view().pixels(images)
 
     def _search(self) -> Search:
+        return Search(self._objective(self._features), self.recipe.update(), self.recipe.view(), AllowedSet.sample)
+
+    def _objective(self, network: Features) -> Objective:
+        if isinstance(network, Pair):
+            share = network.dinov2_share
+            return Blend([self._objective(network.vgg16), self._objective(network.dinov2)], [1 - share, share])
         recipe, (low, high) = self.recipe, (tf.constant(end, tf.float32) for end in self.value_range)
-        usual = max(recipe.sizes) if recipe.sizes and recipe.detail_sizes else None
-        objective = Distortion(self._features, low, high, recipe.channel_weights, recipe.amplification, usual)
-        return Search(objective, recipe.update(), recipe.view(), AllowedSet.sample)
+        objective: FeatureObjective
+        if isinstance(network, DINOv2):
+            objective = TokenDistortion(network, low, high)
+        elif isinstance(weights := recipe.channel_weights, str):
+            objective = FittedDistortion(network, low, high, fitted.pair_weights(weights), recipe.amplification)
+        else:
+            usual = max(recipe.sizes) if recipe.sizes and recipe.detail_sizes else None
+            objective = Distortion(network, low, high, weights, recipe.amplification, usual)
+        objective.prepares_every_step = recipe.view().period is None
+        return objective
 
     def _in_chunks(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         size = hardware.current().chunk_size(tf.shape(batch.x)[0], self._pixels(batch.x))
         return in_chunks(function, batch, size, fill=True)
+
+
+def _configure(network: Features, recipe: Recipe, mixed_precision: bool, dinov2_share: float | None) -> None:
+    """Gives the network the settings that are its own, and refuses those that it would ignore."""
+    if dinov2_share is not None:
+        if not isinstance(network, Pair):
+            raise ValueError('dinov2_share goes with features that name both a layer of VGG16 and "dinov2".')
+        network.dinov2_share = arguments.amount("dinov2_share", dinov2_share, 1)
+    network = network.vgg16 if isinstance(network, Pair) else network
+    network.full_size = not recipe.sizes
+    if isinstance(recipe.channel_weights, str) and getattr(network, "layers", None) != ("conv3_3",):
+        raise ValueError(f"channel_weights={recipe.channel_weights!r} is for VGG16's conv3_3 alone.")
+    if isinstance(network, DINOv2) and (recipe.channel_weights or recipe.amplification != 1):
+        raise ValueError("DINOv2's objective is a cosine, which takes no channel_weights and no amplification.")
+    if isinstance(network, VGG16):
+        network.precision = tf.bfloat16 if mixed_precision else tf.float32
+        network.smooth_pooling = bool(recipe.smooth_pooling)
+    elif mixed_precision:
+        raise ValueError("mixed_precision is for the built-in VGG16. Give your own model a Keras dtype policy.")
+    elif recipe.smooth_pooling:
+        raise ValueError("smooth_pooling is for VGG16, and not for another model's features.")

@@ -47,12 +47,13 @@ def run(args: argparse.Namespace) -> int:
 
     team = Team(all_devices())
     with team.strategy.scope():
-        attack = options.build_attack(args, labelled and labelled.kind, resize=True)
+        attack = resuming.as_begun(options.build_attack(args, labelled and labelled.kind, resize=True), args)
     if attack.value_range != (0, 255):
         raise ValueError(f"Image files are 0..255, but {args.attack} has value_range={attack.value_range}.")
     label_of = _label_reader(labelled, attack)
     attack_file = args.attack if options.is_file(args.attack or "") else None
-    folder, answers = AttackedImages(args.out, resuming.settings(attack, attack_file)), resuming.ModelAnswers(attack)
+    settings = resuming.settings(attack, attack_file) | ({"preset": "dense"} if args.preset == "dense" else {})
+    folder, answers = AttackedImages(args.out, settings), resuming.ModelAnswers(attack)
     sources = {job.target: job.source for job in jobs}
     tally = {"written": 0, "already done": 0, "failed": 0}
 

@@ -43,7 +43,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
 def add_attack_arguments(parser: argparse.ArgumentParser, name: str = "--attack") -> None:
     parser.add_argument(name, metavar="ATTACK", help=_ATTACK_HELP + " (default: houdini with --model, else nrdm)")
     parser.add_argument("--epsilon", type=pixel_budget, help="the largest change, in 0..255 (default: 16)")
-    parser.add_argument("--preset", help="NRDM's: default, strong, paper, paper-dim or ssp")
+    parser.add_argument("--preset", help="NRDM's: default, strong, dense, paper, paper-dim or ssp")
     parser.add_argument("--steps", type=int, help="the number of gradients (default: the attack's)")
     parser.add_argument("--seed", type=int, help="(default: 0)")
     parser.add_argument("--weights", type=Path, metavar="FILE", help="VGG16 as safetensors, in place of the download")

@@ -1,5 +1,7 @@
 """How `tfadv attack` tells that a folder's results are those of the attack and the model that it has now."""
 
+import argparse
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable
@@ -11,13 +13,17 @@ import tensorflow as tf
 
 from tfadv.attacks import description
 from tfadv.attacks.base import Attack
+from tfadv.attacks.nrdm import NRDM
+from tfadv.attacks.nrdm_presets import Recipe
 from tfadv.engine.tracing import Graph
 from tfadv.io import images
-from tfadv.io.result_folder import AttackedImages, same_answers
+from tfadv.io.result_folder import AttackedImages, same_answers, stored_settings
 
 _ASKED = 64  # The model is asked again about this many results, evenly spread.
 _REDONE = 3  # Results without stored answers are checked by making this many of them again.
 _SUMMARY_SIZE = 8
+# A folder may have been begun when these presets had other settings. These are the features and steps that they had.
+_EARLIER_PRESETS = {"default": ("conv3_3", 10), "strong": (["conv3_3", "conv4_2", "conv5_1"], 60)}
 
 
 def settings(attack: Attack, file: str | None) -> dict[str, Any]:
@@ -33,6 +39,24 @@ def settings(attack: Attack, file: str | None) -> dict[str, Any]:
         "weights": None if attack.victim else hashlib.sha256(weights).hexdigest(),
         "file": file and hashlib.sha256(Path(file).read_bytes()).hexdigest(),
     }
+
+
+def as_begun(attack: Attack, args: argparse.Namespace) -> Attack:
+    """The attack or, if an earlier form of its NRDM preset began the folder, that form."""
+    earlier, content = _EARLIER_PRESETS.get(args.preset or "default"), stored_settings(args.out)
+    if (args.attack or "nrdm").lower() != "nrdm" or args.model or earlier is None or content is None:
+        return attack
+    (features, steps), (_, stored) = earlier, content
+    # A folder of the "dense" preset has the earlier default's very settings, and also names the preset.
+    if stored.get("features") != features or not isinstance(stored.get("channel_weights"), list):
+        return attack
+    if stored.get("file") or stored.get("preset"):
+        return attack
+    recipe = {field.name: stored[field.name] for field in dataclasses.fields(Recipe) if field.name in stored}
+    own: dict[str, Any] = {"epsilon": attack.epsilon, "value_range": attack.value_range, "seed": attack.seed}
+    return NRDM.from_config(
+        {**recipe, **own, "features": features, "steps": args.steps or steps, "weights": args.weights}
+    )
 
 
 class ModelAnswers:

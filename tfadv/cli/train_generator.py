@@ -111,12 +111,12 @@ def _start(args: argparse.Namespace) -> Any:
     import keras
 
     from tfadv.attacks.nrdm import NRDM
-    from tfadv.training.generator import OBJECTIVE, Generator
+    from tfadv.training.generator import Generator
     from tfadv.victims.loading import check_archive
 
     budget = {"epsilon": args.epsilon, "value_range": (0, 255)}
     if not args.out.exists():
-        teacher = args.weights and NRDM(weights=args.weights, **budget, **OBJECTIVE)
+        teacher = args.weights and NRDM(weights=args.weights, **budget)
         return Generator(attack=teacher, seed=args.seed, **budget)
     check_archive(args.out)
     generator = keras.saving.load_model(args.out)

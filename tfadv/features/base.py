@@ -29,6 +29,10 @@ class Features(abc.ABC):
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns each chosen layer's activations for `images`, whose values range from `low` to `high`."""
 
+    def zeros(self, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Tensors with the shapes of those activations, found without running the network. Only `fusable` needs it."""
+        raise NotImplementedError
+
     def revision(self, images: tf.Tensor) -> object:
         """As `Victim.revision`. The built-in network changes only through `set_weights`."""
         return None
@@ -48,3 +52,11 @@ class Features(abc.ABC):
     @abc.abstractmethod
     def set_weights(self, weights: list[np.ndarray]) -> None:
         """Restores what `get_weights` returned."""
+
+
+def check_channels(network: str, images: tf.Tensor) -> None:
+    if images.shape[-1] not in (1, 3):
+        raise ValueError(
+            f"{network} needs grey or RGB images with their channels last, but these have {images.shape[-1]} channels. "
+            "Drop an alpha channel, or move the channels to the last axis."
+        )

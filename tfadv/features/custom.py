@@ -1,7 +1,6 @@
 """Features from a user's own model, and the reading of NRDM's `features` argument."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfadv.engine import hardware, views
-from tfadv.features import vgg16_weights
+from tfadv.features import dinov2, vgg16_weights
 from tfadv.features.base import Features
+from tfadv.features.pair import Pair
 from tfadv.features.vgg16 import VGG16
 from tfadv.victims.victim import Victim
 
@@ -52,29 +52,41 @@ class ModelFeatures(Features):
 
 
 def is_built_in(features: Any) -> bool:
-    """Whether `features` names layers of the built-in VGG16."""
+    """Whether `features` names layers of the built-in VGG16, or DINOv2."""
     return all(isinstance(name, str) for name in (features if isinstance(features, tuple | list) else [features]))
 
 
-def resolve(
-    features: Any, preprocess: Callable[[tf.Tensor], tf.Tensor] | None, weights: str | os.PathLike[str] | None
-) -> Features:
-    """Turns names of VGG16's layers, a model, or a `(model, layer name)` pair into a feature network."""
+def _built_in(names: list[str], weights: Any) -> Features:
+    """`weights` is a path, or a list with one for each network. A network without one uses the hub's."""
+    has_dinov2 = names[-1:] == [dinov2.NAME]
+    layers = tuple(vgg16_weights.KERAS_LAYERS.get(name, name) for name in (names[:-1] if has_dinov2 else names))
+    if unknown := [layer for layer in layers if layer not in (*vgg16_weights.LAYERS, dinov2.NAME)]:
+        choices = ", ".join((*vgg16_weights.LAYERS, dinov2.NAME))
+        raise ValueError(f"VGG16 has no layer {unknown[0]!r}. Choose from: {choices}.")
+    if not names or dinov2.NAME in layers or list(layers) != sorted(set(layers)):
+        raise ValueError(f"features must name each layer once, in VGG16's order and with dinov2 last, and not {names}.")
+    paths = [] if weights is None else list(weights) if isinstance(weights, tuple | list) else [weights]
+    if len(paths) > bool(layers) + has_dinov2:
+        raise ValueError(f"weights= names {len(paths)} files, which is more than one for each network.")
+    following = iter([*paths, None, None])
+    networks: list[Any] = []
+    if layers:
+        networks.append(VGG16(layers, functools.partial(vgg16_weights.from_checkpoint, layers[-1], next(following))))
+    if has_dinov2:
+        networks.append(dinov2.DINOv2(functools.partial(dinov2.from_checkpoint, next(following))))
+    for network in networks[: len(paths)]:  # A wrong path should fail here, and not at the first call.
+        network.get_weights()
+    return Pair(*networks) if len(networks) == 2 else networks[0]
+
+
+def resolve(features: Any, preprocess: Callable[[tf.Tensor], tf.Tensor] | None, weights: Any) -> Features:
+    """Turns names of built-in features, a model, or a `(model, layer name)` pair into a feature network."""
     if is_built_in(features):
-        layers = tuple(vgg16_weights.KERAS_LAYERS.get(name, name) for name in np.ravel(features).tolist())
-        if unknown := [layer for layer in layers if layer not in vgg16_weights.LAYERS]:
-            raise ValueError(f"VGG16 has no layer {unknown[0]!r}. Choose from: {', '.join(vgg16_weights.LAYERS)}.")
-        if not layers or list(layers) != sorted(set(layers)):
-            raise ValueError(f"features must name each of its layers once, in VGG16's order, and not {features}.")
         if preprocess is not None:
-            raise ValueError("The built-in VGG16 does its own preprocessing. preprocess= goes with features=model.")
-        load = functools.partial(vgg16_weights.from_checkpoint, layers[-1], weights)
-        network = VGG16(layers, load)
-        if weights is not None:  # A wrong path should fail here, and not at the first call.
-            network.get_weights()
-        return network
+            raise ValueError("The built-in networks do their own preprocessing. preprocess= goes with features=model.")
+        return _built_in(np.ravel(features).tolist(), weights)
     if weights is not None:
-        raise ValueError("weights= is for the built-in VGG16. A model given as features= brings its own.")
+        raise ValueError("weights= is for the built-in networks. A model given as features= brings its own.")
 
     model, name = features if isinstance(features, tuple | list) else (features, None)
     name = name.name if isinstance(name, keras.Layer) else name

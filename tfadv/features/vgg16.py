@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfadv.engine import hardware
 from tfadv.features import pooling, vgg16_weights, winograd
-from tfadv.features.base import Features
+from tfadv.features.base import Features, check_channels
 
 
 class VGG16(Features):
@@ -33,14 +33,10 @@ class VGG16(Features):
         self._load = load
 
     def __call__(self, images: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        if images.shape[-1] not in (1, 3):
-            raise ValueError(
-                f"VGG16 needs grey or RGB images with their channels last, but these have {images.shape[-1]} channels. "
-                "Drop an alpha channel, or move the channels to the last axis."
-            )
+        check_channels(self.name, images)
         mean, convolutions = self._tensors
         x = (images - low) / (high - low) - mean
-        missing = tf.maximum(2 ** (int(self.layers[-1][4]) - 1) - tf.shape(x)[1:3], 0)  # Pooling must leave one pixel.
+        missing = tf.maximum(_stride(self.layers[-1]) - tf.shape(x)[1:3], 0)  # Pooling must leave one pixel.
         x = tf.pad(x, [[0, 0], [0, missing[0]], [0, missing[1]], [0, 0]])
         x = tf.cast(tf.ensure_shape(x, [None, None, None, 3]), self.precision)
         names = vgg16_weights.up_to(self.layers[-1])
@@ -54,6 +50,13 @@ class VGG16(Features):
                 # With the true gradient, pooling before the ReLU gives the same result with a quarter of its work.
                 x = self._pool(x) if self.smooth_pooling else tf.nn.relu(self._pool(linear) + bias)
         return tuple(chosen)
+
+    def zeros(self, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        sides = tf.maximum(tf.shape(images)[1:3], _stride(self.layers[-1]))
+        return tuple(
+            tf.zeros([tf.shape(images)[0], *tf.unstack(sides // _stride(name)), min(64 * _stride(name), 512)])
+            for name in self.layers
+        )
 
     def snapshot(self) -> Self:
         copy = super().snapshot()
@@ -112,3 +115,8 @@ class VGG16(Features):
         with tf.init_scope():  # The tensors are made once, and are not copied into each graph.
             pairs = zip(arrays[::2], arrays[1::2], strict=True)
             return tf.constant(mean), [(prepare(kernel), tf.constant(bias)) for kernel, bias in pairs]
+
+
+def _stride(layer: str) -> int:
+    """By how much the poolings before this layer have shrunk the image."""
+    return 2 ** (int(layer[4]) - 1)

@@ -58,11 +58,12 @@ INCEPTION_RESNET_V2 = Checkpoint(
 RESNET18 = Checkpoint("timm/resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf", "80c49dee3da4822c")
 RESNET50 = Checkpoint("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef", "773525d5821de224")
 WAV2VEC2 = Checkpoint("facebook/wav2vec2-base-960h", "22aad52d435eb6dbaf354bdad9b0da84ce7d6156", "8aa76ab2243c8174")
+DINOV2 = Checkpoint("facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056", "ae1e99fcefd534ed")
 _VIT = Checkpoint(
     "google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3", "abdf73cc4ce79495", "config.json"
 )
 
-# The VGG16 and ResNet checkpoints standardise RGB values in 0..1 with these statistics.
+# The VGG16, ResNet and DINOv2 checkpoints standardise RGB values in 0..1 with these statistics.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 

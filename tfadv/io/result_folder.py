@@ -88,24 +88,31 @@ class AttackedImages(ResultFolder):
 
     @printable_errors()
     def _check_settings(self) -> None:
-        path = self.path / SETTINGS_FILE
-        if not path.exists() or not any(map(is_result, self.path.rglob("*.png"))):
-            with atomic_write(path) as file:
+        if (content := stored_settings(self.path)) is None:
+            with atomic_write(self.path / SETTINGS_FILE) as file:
                 file.write(json.dumps({"format_version": FORMAT_VERSION, "settings": self.settings}).encode() + b"\n")
             return
-        try:
-            content = json.loads(path.read_bytes())
-            version, stored = int(content["format_version"]), dict(content["settings"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged. Restore it, or choose another --out.") from error
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format {version}, and this tfadv reads up to {FORMAT_VERSION}. Upgrade tfadv."
-            )
+        version, stored = content
         migrated = _from_format_1(stored, self.settings) if version == 1 else stored
         if changed := [name for name in migrated | self.settings if migrated.get(name) != self.settings.get(name)]:
             raise ValueError(f"{self.path} holds results with another {', '.join(changed)}. Choose another --out.")
         self.settings = stored  # The origins of the images that are there were made from these.
+
+
+@printable_errors()
+def stored_settings(folder: Path) -> tuple[int, dict[str, Any]] | None:
+    """The format's version and the settings of a folder of attacked images; `None` if it has no result yet."""
+    path = folder / SETTINGS_FILE
+    if not path.exists() or not any(map(is_result, folder.rglob("*.png"))):
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        version, stored = int(content["format_version"]), dict(content["settings"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged. Restore it, or choose another --out.") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, and this tfadv reads up to {FORMAT_VERSION}. Upgrade tfadv.")
+    return version, stored
 
 
 def _from_format_1(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -114,6 +121,6 @@ def _from_format_1(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any
     def filled(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        return (_LEFT_OUT_OF_FORMAT_1 if "channel_weights" in part else {}) | {key: filled(part[key]) for key in part}
+        return (_LEFT_OUT_OF_FORMAT_1 if "desaturation" in part else {}) | {key: filled(part[key]) for key in part}
 
     return filled(stored) | {"file": new["file"]} | ({"weights": None} if new["weights"] is None else {})
