@@ -122,7 +122,7 @@ def test_misuse_is_explained(settings, shape, message, vgg_file):
 
 def test_the_default_fools_a_classifier_that_it_has_not_seen(data):
     images, labels = common.imagenet(slice(40, 52))
-    victim = tfadv.zoo.load("resnet50")
+    victim = tfadv.zoo.load("inception_v3")
     assert np.mean(victim.predict_on_batch(images).argmax(1) == labels) >= 0.75
     assert np.mean(victim.predict_on_batch(tfadv.NRDM(**BUDGET)(images)).argmax(1) == labels) <= 0.25
 

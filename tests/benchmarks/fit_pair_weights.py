@@ -1,8 +1,10 @@
 """Fits the default preset's weights for pairs of conv3_3's channels. It needs PyTorch, timm and transformers.
 
-Each round attacks a random crop with the present weights. After some of the steps, a judge says by its gradient which
-change of the pixels would lower its own clean answer. That change is carried forward to conv3_3, and the weights move
-so that the objective's slope points more that way. The judges are tuning models and DINOv2, and no label is used.
+Each round attacks a random crop of a tuning image with the present weights. After some of the steps, a judge says by its
+gradient which change of the pixels would lower the true class. That change is carried forward to conv3_3, and the
+weights move so that the objective's slope points more that way. The vectors are fitted first, and then all weights.
+
+Fits differ much in strength, so compare several with `nrdm_transfer --tuning`.
 """
 
 import argparse
@@ -12,21 +14,18 @@ import time
 import numpy as np
 import tensorflow as tf
 import torch
-import transformers
 from PIL import Image
 
 from tests.benchmarks import common, panel
 from tfadv.engine import views
 from tfadv.features import custom, fitted, winograd
-from tfadv.io import hub
 from tfadv.objectives.distortion import FittedDistortion
 
-SIZES, STEPS, JUDGED_STEPS = (144, 192), np.linspace(1.25, 0.4, 8), (3, 6, 7)
+SIZES, STEPS, JUDGED_STEPS = (128, 160, 192), np.linspace(1.25, 0.4, 9), (4, 6, 8)
 EPSILON, AMPLIFICATION, MOMENTUM, DESATURATION = 16, 2, 0.7, 0.3
-JUDGES = ["DeiT-S", "DenseNet-121", "DeiT-S", "ResNet-18", "DeiT-S", "MobileNetV2", "DeiT-S", "DINOv2"]
-RIVALS = 100  # An owner's model has few classes, so the clean answer is set against so many random ones.
+JUDGES = ("DeiT-S", "ResNet-50", "DeiT-S")
+RIVALS = 100  # An owner's model has few classes, so the true class is set against so many random ones.
 CURTAINS = [794, 854, 905]  # They are no rivals, or the fit would draw curtains, which such a model does not know.
-COCO_IMAGES = 40  # Those with the lowest ids. The others are left for measuring.
 # These are the learning rates of the diagonal weights' logarithms, of the other vectors, and of the matrices.
 RATES = {"log_weights": 0.02, "amplifications": 0.02, "offset": 0.03, "pairs": 0.0015, "with_clean": 0.0015}
 
@@ -52,24 +51,15 @@ def terms(parameters):
     return fitted.FittedWeights(pairs, with_clean / AMPLIFICATION, parameters["offset"] + 0)
 
 
-def judge(name, clean, rng, dinov2):
-    """Returns a function that gives an image's margin over the judge's rivals, and the change that lowers it."""
-    model = (lambda x: dinov2(panel.prepared(x, 224)).pooler_output) if name == "DINOv2" else panel.classifier(name)
-    before = model(clean)[0]
-
-    def lower(image):
-        x = torch.tensor(image, requires_grad=True)
-        after = model(x)[0]
-        if name == "DINOv2":
-            margin = 10 * torch.cosine_similarity(before, after, 0) - 5
-        else:
-            rivals = rng.choice(np.delete(np.arange(1000), [before.argmax(), *CURTAINS]), RIVALS, replace=False)
-            after = after / after.std().detach()
-            margin = after[before.argmax()] - torch.logsumexp(after[rivals], 0)
-        margin.backward()
-        return margin.item(), -x.grad.numpy()
-
-    return lower
+def judge(name, image, label, rng):
+    """The true class's margin over random rivals, and the change of pixels that lowers it."""
+    x = torch.tensor(image, requires_grad=True)
+    logits = panel.classifier(name)(x)[0]
+    logits = logits / logits.std().detach()
+    rivals = rng.choice(np.delete(np.arange(1000), [label, *CURTAINS]), RIVALS, replace=False)
+    margin = logits[label] - torch.logsumexp(logits[rivals], 0)
+    margin.backward()
+    return margin.item(), -x.grad.numpy()
 
 
 def alignment_gradient(network):
@@ -101,10 +91,10 @@ def alignment_gradient(network):
 
 
 def random_crop(photo, rng):
-    size = np.multiply(photo.size, rng.uniform(0.6, 1, 2))
-    corner = rng.random(2) * (photo.size - size)
-    crop = np.asarray(photo.resize((224, 224), Image.Resampling.BILINEAR, (*corner, *(corner + size))), np.float32)
-    return np.clip(crop[None, :, :: rng.choice([-1, 1])] * rng.uniform(0.85, 1.15, 3), 0, 255).astype("f")
+    size = rng.uniform(0.77, 1, 2) * len(photo)
+    corner = rng.random(2) * (len(photo) - size)
+    crop = Image.fromarray(photo).resize((224, 224), Image.Resampling.BILINEAR, (*corner, *(corner + size)))
+    return np.array(np.asarray(crop)[None, :, :: rng.choice([-1, 1])], np.float32)
 
 
 def desaturated(change):
@@ -114,14 +104,11 @@ def desaturated(change):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", help="an .npz file")
-    parser.add_argument("--rounds", type=int, default=400, help="the number of crops (default: 400)")
+    parser.add_argument("--rounds", type=int, default=150, help="the crops in each of the two phases (default: 150)")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, started = np.random.default_rng(0), time.perf_counter()
-    photos = [*map(Image.fromarray, common.imagenet(common.TUNING)[0])]
-    photos += [Image.open(path).convert("RGB") for path in sorted((common.data_folder() / "coco").rglob("*.jpg"))][
-        :COCO_IMAGES
-    ]
-    dinov2 = transformers.AutoModel.from_pretrained(hub.DINOV2.repository).eval().requires_grad_(False)
+    rng, started = np.random.default_rng(args.seed), time.perf_counter()
+    photos = [pair for pair in zip(*common.imagenet(common.TUNING), strict=True) if pair[1] not in CURTAINS]
     network = custom.resolve("conv3_3", None, None)
     network.smooth_pooling = True
     low, high = tf.constant(0.0), tf.constant(255.0)
@@ -132,9 +119,9 @@ def main():
     start |= {"offset": np.zeros(256), "pairs": np.zeros((256, 256)), "with_clean": np.zeros((256, 256))}
     parameters = {name: Parameter(array) for name, array in start.items()}
     margins = []
-    for number, name in zip(range(args.rounds), itertools.cycle(JUDGES)):
-        clean = random_crop(photos[rng.integers(len(photos))], rng)
-        lower = judge(name, clean, rng, dinov2)
+    for phase, number in itertools.product(range(2), range(args.rounds)):
+        photo, label = photos[rng.integers(len(photos))]
+        clean = random_crop(photo, rng)
         values = {key: tf.constant(parameter.value, tf.float32) for key, parameter in parameters.items()}
         objective = FittedDistortion(network, low, high, terms(values), AMPLIFICATION)
         clean_features = {size: features(views.resize(clean, size, size)) for size in SIZES}
@@ -150,14 +137,15 @@ def main():
             x = np.clip(x + EPSILON * STEPS[step] * np.sign(past), *bounds).astype("f")
             if step not in JUDGED_STEPS:
                 continue
-            margin, change = lower(x)
+            margin, change = judge(JUDGES[JUDGED_STEPS.index(step)], x, label, rng)
             margins.append(margin)
             # A small change of the weights flips the sign only where the past gradients nearly cancel.
             change = np.clip(change / np.abs(change).mean(), -4, 4) * np.exp(-np.abs(past) / np.abs(past).mean())
             change = views.resize(desaturated(change).astype("f"), size, size)
             need = 1 / (1 + np.exp(-(margin + 4) / 1.5))  # An image that is far past the boundary counts for little.
             for key, gradient in gradient_of(seen, change, clean_features[size], values).items():
-                parameters[key].ascend(need * gradient.numpy(), RATES[key] * min(1, 2 * (1 - number / args.rounds)))
+                if phase or gradient.ndim == 1:
+                    parameters[key].ascend(need * gradient.numpy(), RATES[key] * min(1, 2 * (1 - number / args.rounds)))
         if (number + 1) % 50 == 0:
             print(
                 f"{number + 1} rounds, {time.perf_counter() - started:.0f} s: margin {np.mean(margins[-150:]):.2f}",

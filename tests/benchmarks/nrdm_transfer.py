@@ -24,8 +24,8 @@ def resized(images, side):
     return np.stack([Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC) for image in images])
 
 
-def cell(name, images, labels):
-    logits, own = panel.outputs(panel.classifier(name), images), np.unique(labels)
+def cell(name, images, labels, own):
+    logits = panel.outputs(panel.classifier(name), images)
     answers = logits.argmax(1)
     shares = own[logits[:, own].argmax(1)] == labels, answers == labels, answers == np.bincount(answers).argmax()
     return " / ".join(f"{100 * share.mean():.1f}" for share in shares)
@@ -78,15 +78,16 @@ def main():
         return
 
     images, labels = common.imagenet(common.TUNING if args.tuning else common.TEST)
+    own = np.setdiff1d(labels, CURTAIN)
     chosen = np.flatnonzero(labels != CURTAIN)[: args.size]
     images, labels = resized(images[chosen], args.side) if args.side else images[chosen], labels[chosen]
 
     def report(name, attacked, *rest):
         assert np.abs(attacked.astype(int) - images).max() <= args.epsilon
         ssim = np.mean([structural_similarity(*pair, channel_axis=2) for pair in zip(images, attacked, strict=True)])
-        common.row(name, *(cell(victim, attacked, labels) for victim in args.victims), f"{ssim:.2f}", *rest)
+        common.row(name, *(cell(victim, attacked, labels, own) for victim in args.victims), f"{ssim:.2f}", *rest)
 
-    common.row(f"{len(images)} images of {len(set(labels))} classes", *args.victims, "SSIM", "s for each")
+    common.row(f"{len(images)} images, {len(own)} own classes", *args.victims, "SSIM", "s for each")
     for name in args.attacks:
         attack, attacked = attack_named(name, args.epsilon), []
         attack(images[:1])

@@ -34,4 +34,4 @@ def test_symmetric_pairs_give_the_gradient_of_the_score(rng):
 
 def test_the_weights_that_stored_layers_name_are_unchanged():
     arrays = (*fitted.pair_weights("conv3_3-pairs-1"), fitted.single_weights())
-    assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16] == "DIGEST"
+    assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16] == "3617ff170ddc6a05"

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
-    print("Attacking three photos with NRDM. The first run downloads 660 MB of weights.", flush=True)
+    print("Attacking three photos with NRDM. The first run downloads 650 MB of weights.", flush=True)
     load_tensorflow()
     import scipy.special
     import skimage.data
@@ -33,13 +33,13 @@ def run(args: argparse.Namespace) -> int:
     clean = np.array([ImageOps.fit(Image.fromarray(photo), (299, 299)) for photo in photos])
     adversarial = NRDM(epsilon=_EPSILON, value_range=(0, 255))(clean).numpy()
 
-    victim, names = zoo.load("resnet50"), hub.imagenet_classes()
+    victim, names = zoo.load("inception_v3"), hub.imagenet_classes()
     before, after = (
         [f"{names[row.argmax()]} ({row.max():.0%})" for row in scipy.special.softmax(victim.predict_on_batch(batch), 1)]
         for batch in (clean, adversarial)
     )
     for old, new in zip(before, after, strict=True):
-        print(f"ResNet-50: {old} -> {new}")
+        print(f"Inception-v3: {old} -> {new}")
     _draw(args.out / "demo.png", clean, adversarial, before, after)
     print(printable(f"Wrote {args.out / 'demo.png'}"))
     return 0
@@ -55,7 +55,7 @@ def _draw(path: Path, clean: np.ndarray, adversarial: np.ndarray, before: Sequen
         (adversarial, [f"adversarial: {label}" for label in after]),
     )
     figure = Figure(figsize=(9.6, 3.4 * len(clean)), layout="constrained")
-    figure.suptitle(f"NRDM at epsilon {_EPSILON}. The labels are from ResNet-50, which the attack has never seen.")
+    figure.suptitle(f"NRDM at epsilon {_EPSILON}. The labels are from Inception-v3, which the attack has never seen.")
     for column, (pictures, titles) in zip(figure.subplots(len(clean), 3).T, columns, strict=True):
         for axes, picture, title in zip(column, pictures, titles, strict=True):
             axes.imshow(picture)

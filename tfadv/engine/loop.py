@@ -102,8 +102,8 @@ class Search:
         """
         context_at = self._contexts(allowed.clean, keys, data)
 
-        def select(rows: tf.Tensor, number: tf.Tensor) -> tuple[Any, ...]:
-            parts = keys, goal, context_at(number)
+        def select(rows: tf.Tensor, context: Any) -> tuple[Any, ...]:
+            parts = keys, goal, context
             return (allowed.take(rows), *take(parts, rows)) if self.stop_early else (allowed, *parts)
 
         def outcome(active: _Active, x: tf.Tensor) -> Outcome:
@@ -111,7 +111,7 @@ class Search:
             return Outcome(x, active.calls, active.had_gradient, no_gradient, active.nan_gradient)
 
         def advance(number: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
-            allowed, keys, goal, context = select(active.rows, number)
+            allowed, keys, goal, context = select(active.rows, context_at(number))
             following, scored, survives = self._step(
                 active, Step(active.x, allowed, keys, number, steps), context, goal
             )
@@ -138,7 +138,7 @@ class Search:
         )
 
         def finish() -> Outcome:
-            allowed, keys, goal, context = select(last.rows, steps)
+            allowed, keys, goal, context = select(last.rows, () if goal is None else context_at(steps))
             x = allowed.snap(self.update.finish(last.x, last.update_state))
             ended = last
             if goal is not None and self.judge_last:

@@ -111,6 +111,11 @@ class DINOv2(Features):
         return (self._transformer(tf.ensure_shape(x, [None, None, None, 3])),)
 
     @override
+    def revision(self, images: tf.Tensor) -> object:
+        # This runs before a trace. Were the variables made during one, TensorFlow would trace everything twice.
+        return self._transformer
+
+    @override
     def get_config(self) -> dict[str, Any]:
         return {"features": NAME}
 

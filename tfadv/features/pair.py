@@ -24,6 +24,10 @@ class Pair(Features):
         return *self.vgg16(images, low, high), *self.dinov2(images, low, high)
 
     @override
+    def revision(self, images: tf.Tensor) -> object:
+        return self.dinov2.revision(images)
+
+    @override
     def get_config(self) -> dict[str, Any]:
         own = {"features": [*self.vgg16.layers, dinov2.NAME], "dinov2_share": self.dinov2_share}
         return self.vgg16.get_config() | own
