@@ -1,7 +1,7 @@
 """Fits the default preset's weights for pairs of conv3_3's channels. It needs PyTorch, timm and transformers.
 
-Each round attacks a random crop of a tuning image with the present weights. After some of the steps, a judge says by its
-gradient which change of the pixels would lower the true class. That change is carried forward to conv3_3, and the
+Each round attacks a random crop of a tuning image with the present weights. After some of the steps, a judge says by
+its gradient which change of the pixels would lower the true class. That change is carried forward to conv3_3, and the
 weights move so that the objective's slope points more that way. The vectors are fitted first, and then all weights.
 
 Fits differ much in strength, so compare several with `nrdm_transfer --tuning`.

@@ -78,14 +78,34 @@ def test_evaluate_goes_on_when_memory_runs_out(linear):
     assert report.worst_case == pytest.approx(linear.survivors(0.03).mean())
 
 
-@pytest.mark.parametrize("device", [hardware.Device.GPU, hardware.Device.CPU])
-def test_a_broken_example_stays_broken_in_a_batch_of_another_size(device, rng):
+@pytest.mark.parametrize(
+    ("device", "settings", "options"),
+    [
+        (hardware.Device.GPU, {}, {}),
+        (hardware.Device.CPU, {}, {"max_queries": 10_000}),
+        (hardware.Device.CPU, {"restarts": 3}, {}),
+    ],
+)
+def test_a_broken_example_stays_broken_in_a_batch_of_another_size(device, settings, options, rng):
     def model(x):
         """Class 1 wins above a mean of 0.5. As under TF32, the answer moves a little with the batch's size."""
         lead = tf.reduce_mean(x, 1) - 0.5 + 1e-3 * tf.cast(tf.shape(x)[0] != 64, tf.float32)
         return tf.stack([-lead, lead], 1)
 
     data = np.repeat(rng.uniform(0.45, 0.49, (64, 1)), 4, 1).astype("f"), np.zeros(64, int)
-    attack = tfadv.PGD(model, **UNIT, steps=40, step_size=0.003, random_start=False)
+    attack = tfadv.PGD(model, **UNIT, steps=40, step_size=0.003, random_start=False, **settings)
     with hardware.tracing_for(device):
+        report = tfadv.evaluate(model, data, attacks=[attack], **options)
+    assert report.results["attacks"][0]["metrics"]["top1"]["value"] == 0
+
+
+def test_a_break_that_the_next_step_undoes_is_kept():
+    def model(x):
+        """Class 1 wins only in a narrow band, which every step of 0.02 enters or leaves."""
+        lead = 0.005 - tf.abs(tf.reduce_mean(x, 1) - 0.501)
+        return tf.stack([-lead, lead], 1)
+
+    data = np.full((4, 4), 0.46, "f"), np.zeros(4, int)
+    attack = tfadv.PGD(model, **UNIT, steps=3, step_size=0.02, random_start=False, keep_best=False)
+    with hardware.tracing_for(hardware.Device.GPU):
         assert tfadv.evaluate(model, data, attacks=[attack]).results["attacks"][0]["metrics"]["top1"]["value"] == 0

@@ -101,6 +101,7 @@ def test_a_folder_is_carried_on_with_the_default_that_began_it(copy, capsys, vgg
     arguments = ["attack", "photos", "--steps", "2", "--weights", str(vgg_file), "--out", "out"]
     assert main(arguments) == 0 and "1 written, 1 already done" in capsys.readouterr().out
     assert np.mean(np.asarray(Image.open("out/1.png")) == expected) > 0.98
+    assert main([*arguments, "--preset", "dense"]) == 0
     assert main([*arguments, "--epsilon", "4"]) != 0 and main([*arguments, "--preset", "ssp"]) != 0
 
 

@@ -26,9 +26,6 @@ from tfadv.features.vgg16 import VGG16
 from tfadv.objectives.distortion import Blend, Distortion, FeatureObjective, FittedDistortion, TokenDistortion
 from tfadv.threats.allowed import AllowedSet
 
-# VGG16's gradient takes about 2 kB for each pixel that it sees.
-MAX_FEATURE_PIXELS = 4_000_000
-
 
 @keras.saving.register_keras_serializable("tfadv")
 class NRDM(Attack):
@@ -87,9 +84,9 @@ class NRDM(Attack):
     def check_shape(self, inputs: tf.Tensor) -> None:
         arguments.check_images("NRDM", inputs)
         require(
-            self._pixels(inputs) <= MAX_FEATURE_PIXELS,
-            f"These settings take features at full size, which is limited to {MAX_FEATURE_PIXELS:,} pixels; the image "
-            "has {}. Use the default preset or sizes=, or shrink the image.",
+            self._pixels(inputs) <= self._features.max_pixels,
+            f"These settings take features at full size, which is limited to {self._features.max_pixels:,} pixels; "
+            "the image has {}. Use the default preset or sizes=, or shrink the image.",
             self._pixels(inputs),
         )
 
@@ -116,7 +113,7 @@ class NRDM(Attack):
 
     @override
     def objective_gradient(self, batch: Batch, x: tf.Tensor, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        search = self._search()
+        search = self._search(one_step=True)
 
         def read(chunk: Batch) -> Any:
             return search.read_once(Step(chunk.start, self.allowed(chunk), chunk.keys, step, step + 1))[:2]
@@ -139,13 +136,15 @@ class NRDM(Attack):
         size = self._features.size
         return tf.constant(size[0] * size[1]) if size else self.recipe.view().pixels(images)
 
-    def _search(self) -> Search:
-        return Search(self._objective(self._features), self.recipe.update(), self.recipe.view(), AllowedSet.sample)
+    def _search(self, *, one_step: bool = False) -> Search:
+        view = self.recipe.view()
+        objective = self._objective(self._features, prepares_every_step=one_step or view.period is None)
+        return Search(objective, self.recipe.update(), view, AllowedSet.sample)
 
-    def _objective(self, network: Features) -> Objective:
+    def _objective(self, network: Features, prepares_every_step: bool) -> Objective:
         if isinstance(network, Pair):
-            share = network.dinov2_share
-            return Blend([self._objective(network.vgg16), self._objective(network.dinov2)], [1 - share, share])
+            parts = [self._objective(part, prepares_every_step) for part in (network.vgg16, network.dinov2)]
+            return Blend(parts, [1 - network.dinov2_share, network.dinov2_share])
         recipe, (low, high) = self.recipe, (tf.constant(end, tf.float32) for end in self.value_range)
         objective: FeatureObjective
         if isinstance(network, DINOv2):
@@ -155,7 +154,7 @@ class NRDM(Attack):
         else:
             usual = max(recipe.sizes) if recipe.sizes and recipe.detail_sizes else None
             objective = Distortion(network, low, high, weights, recipe.amplification, usual)
-        objective.prepares_every_step = recipe.view().period is None
+        objective.prepares_every_step = prepares_every_step
         return objective
 
     def _in_chunks(self, function: Callable[[Batch], Any], batch: Batch) -> Any:

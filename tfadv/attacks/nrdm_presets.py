@@ -86,7 +86,7 @@ def read_preset(name: str, features: Any, network: Features, value_range: Any) -
     if isinstance(network, Pair | dinov2.DINOv2):
         strong_steps, strong["sizes"] = 30, (140, 168, 196)
     if isinstance(network, dinov2.DINOv2):
-        steps, default = 20, strong
+        steps, default, dense = 20, strong, strong
     presets: dict[str, tuple[int, dict[str, Any]]] = {
         "default": (steps, default),
         "strong": (strong_steps, strong),

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"Image files are 0..255, but {args.attack} has value_range={attack.value_range}.")
     label_of = _label_reader(labelled, attack)
     attack_file = args.attack if options.is_file(args.attack or "") else None
-    settings = resuming.settings(attack, attack_file) | ({"preset": "dense"} if args.preset == "dense" else {})
+    settings = resuming.settings(attack, attack_file)
     folder, answers = AttackedImages(args.out, settings), resuming.ModelAnswers(attack)
     sources = {job.target: job.source for job in jobs}
     tally = {"written": 0, "already done": 0, "failed": 0}

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import hashlib
 import itertools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,11 +48,9 @@ def as_begun(attack: Attack, args: argparse.Namespace) -> Attack:
     if (args.attack or "nrdm").lower() != "nrdm" or args.model or earlier is None or content is None:
         return attack
     (features, steps), (_, stored) = earlier, content
-    # A folder of the "dense" preset has the earlier default's very settings, and also names the preset.
-    if stored.get("features") != features or not isinstance(stored.get("channel_weights"), list):
+    if stored.get("file") or stored.get("features") != features or not isinstance(stored.get("channel_weights"), list):
         return attack
-    if stored.get("file") or stored.get("preset"):
-        return attack
+    print("Going on with the NRDM settings that began this folder. Another --out gets today's.", file=sys.stderr)
     recipe = {field.name: stored[field.name] for field in dataclasses.fields(Recipe) if field.name in stored}
     own: dict[str, Any] = {"epsilon": attack.epsilon, "value_range": attack.value_range, "seed": attack.seed}
     return NRDM.from_config(

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
         def after_step(_: int, logs: dict[str, Any]) -> None:
             nonlocal saved_at
-            bar.set_postfix_str(f"distortion {float(logs['score']):.3g}", refresh=False)
+            bar.set_postfix_str(f"score {float(logs['score']):.3g}", refresh=False)
             bar.update()
             if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
                 generator.save(args.out)

@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
         had_gradient: whether any step had a gradient.
         no_gradient: whether every step needed a gradient, and none had one.
         nan_gradient: whether a part of its last gradient was NaN.
+        seemed_broken: whether a search that stops early saw it broken.
         labels: under a threat that transforms the image, the given labels, moved with it.
     """
 
@@ -40,13 +41,14 @@ class Outcome(NamedTuple):
     had_gradient: tf.Tensor
     no_gradient: tf.Tensor
     nan_gradient: tf.Tensor
+    seemed_broken: tf.Tensor
     labels: Any = ()
 
     @classmethod
     def of(cls, x: tf.Tensor) -> Self:
         """The outcome of an attack that reached `x` without a model."""
         zeros = tf.zeros(tf.shape(x)[:1], tf.int32)
-        return cls(x, zeros, zeros > 0, zeros > 0, zeros > 0)
+        return cls(x, zeros, zeros > 0, zeros > 0, zeros > 0, zeros > 0)
 
     def checked(self) -> tf.Tensor:
         """Returns `x`. It raises if no example had the gradient that some needed, and warns if only some lacked it."""
@@ -100,7 +102,7 @@ class Search:
         Without a `goal` that is the last iterate. With one, it is the smallest whose damage reaches the goal, or else
         the most damaging.
         """
-        context_at = self._contexts(allowed.clean, keys, data)
+        context_at, has_goal = self._contexts(allowed.clean, keys, data), goal is not None
 
         def select(rows: tf.Tensor, context: Any) -> tuple[Any, ...]:
             parts = keys, goal, context
@@ -108,7 +110,7 @@ class Search:
 
         def outcome(active: _Active, x: tf.Tensor) -> Outcome:
             no_gradient = active.needs_gradient & ~active.had_gradient & self.objective.has_gradient
-            return Outcome(x, active.calls, active.had_gradient, no_gradient, active.nan_gradient)
+            return Outcome(x, active.calls, active.had_gradient, no_gradient, active.nan_gradient, active.was_broken)
 
         def advance(number: tf.Tensor, active: _Active, done: Any) -> tuple[tf.Tensor, _Active, Any]:
             allowed, keys, goal, context = select(active.rows, context_at(number))
@@ -116,13 +118,11 @@ class Search:
                 active, Step(active.x, allowed, keys, number, steps), context, goal
             )
 
-            if hardware.current().rounds_by_shape:
-                # An example that is just over the boundary may flip back in another batch, so it takes one more step.
-                survives |= ~active.was_broken
-
             def drop_broken() -> tuple[_Active, Outcome]:
                 rows, broken = take((active.rows, outcome(following, scored)), tf.where(~survives)[:, 0])
-                return take(following, tf.where(survives)[:, 0]), put(done, rows, broken)
+                # On some devices, an example just over the boundary may flip back later, so it must break twice.
+                stays = survives | ~active.was_broken if hardware.current().rounds_by_shape else survives
+                return take(following, tf.where(stays)[:, 0]), put(done, rows, broken)
 
             state = following, done
             if self.stop_early:
@@ -138,14 +138,16 @@ class Search:
         )
 
         def finish() -> Outcome:
-            allowed, keys, goal, context = select(last.rows, () if goal is None else context_at(steps))
+            allowed, keys, goal, context = select(last.rows, context_at(steps) if has_goal else ())
             x = allowed.snap(self.update.finish(last.x, last.update_state))
             ended = last
             if goal is not None and self.judge_last:
                 damage, _ = self.objective.judge(self.view(x, steps, keys), context)
                 ended = last._replace(best=last.best.offer(x, damage, allowed, goal, 1.0), calls=self._counted(last))
             found = outcome(ended, x if goal is None else ended.best.x)
-            return put(done, last.rows, found) if self.stop_early else found
+            if not self.stop_early:
+                return found
+            return put(done, last.rows, found._replace(x=choose(last.was_broken, take(done.x, last.rows), found.x)))
 
         found = tf.cond(tf.size(last.rows) > 0, finish, lambda: done) if self.stop_early else finish()
         calls = found.calls + (0 if self.objective.follows_view else self.objective.calls_to_prepare(context_at(steps)))
@@ -200,7 +202,7 @@ class Search:
             nan_gradient=nan,
             nudge=active.nudge | not_finite,
             calls=self._counted(active),
-            was_broken=tf.broadcast_to(tf.logical_not(reading.survives), tf.shape(active.rows)),
+            was_broken=active.was_broken | tf.logical_not(reading.survives) if self.stop_early else active.was_broken,
         )
         return following, x, reading.survives
 

@@ -29,6 +29,7 @@ def best_of(restart: Restart, count: int, allowed: AllowedSet, goal: tf.Tensor, 
             had_gradient,
             found.no_gradient & ~had_gradient,
             so_far.nan_gradient | found.nan_gradient,
+            so_far.seemed_broken | found.seemed_broken | (~survives & stop_early),
         )
         following = rows[survives] if stop_early else rows, put(best, rows, chosen), put(total, rows, merged)
         return number + 1, *shaped_like(following, state)

@@ -214,16 +214,16 @@ class Findings:
     ) -> Trial:
         if starts is None:
             starts = (self.worst_at.get(epsilon, self.clean) if attack.warm_start else self.clean).x
-        inputs, without_gradient, calls = attack.run(self.window, rows, epsilon, steps, self.is_random, starts, table)
-        self.queries += calls
-        trial = Trial(self.score(rows, inputs), without_gradient, int(calls.sum()))
+        found = attack.run(self.window, rows, epsilon, steps, self.is_random, starts, table)
+        self.queries += found.calls
+        trial = Trial(self.score(rows, found.inputs), found.without_gradient, int(found.calls.sum()))
         # An example that stopped just over the boundary may flip back in another batch. It then gets all its steps.
-        flipped = rows[trial.scores.survives & (calls[rows] > 0) & (calls[rows] < (steps or attack.layer.steps))]
-        if len(flipped) and attack.stop_early and table is None and self.plan.max_queries == np.inf:
-            again = self._trial(attack.for_a_sample, flipped, epsilon, steps, starts, None)
-            scores = self.clean.replacing(trial.scores).worst_with(again.scores).take(rows)
-            return trial._replace(scores=scores, calls=trial.calls + again.calls)
-        return trial
+        flipped = rows[trial.scores.survives & np.isin(rows, found.seemed_broken)]
+        if not len(flipped) or table is not None:  # The search, which has tables, restarts such an example itself.
+            return trial
+        again = self.trial(attack.for_a_sample, flipped, epsilon, steps, starts)
+        scores = self.clean.replacing(trial.scores).worst_with(again.scores).take(rows)
+        return trial._replace(scores=scores, calls=trial.calls + again.calls)
 
     def try_attack(self, attack: PlannedAttack, rows: np.ndarray, epsilon: float, steps: int | None = None) -> Scores:
         """The scores of a `trial`."""

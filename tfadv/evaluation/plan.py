@@ -29,11 +29,15 @@ _SAMPLES = 10  # An adaptive attack on a random model averages this many gradien
 
 
 class Found(NamedTuple):
-    """Adversarial inputs by row, the rows whose gradient was missing or partly NaN, and the calls on every row."""
+    """Adversarial inputs by row, the rows whose gradient was missing or partly NaN, and the calls on every row.
+
+    `seemed_broken` has the rows on which the attack stopped early.
+    """
 
     inputs: dict[int, np.ndarray]
     without_gradient: list[int]
     calls: np.ndarray
+    seemed_broken: Sequence[int] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,7 +125,7 @@ class PlannedAttack:
             table: what each of `rows` does, if the attack follows tables.
         """
         inputs: dict[int, np.ndarray] = {}
-        without_gradient, calls = [], np.zeros(len(window), int)
+        without_gradient, seemed_broken, calls = [], [], np.zeros(len(window), int)
         # An attack that stops early forms its own batches, in which survivors take the places of broken examples.
         stacks = window.stacks(rows, None if self._stops_early(is_random) else self.scorer.batch_size)
         try:
@@ -132,6 +136,7 @@ class PlannedAttack:
                 outcome = self._run_stack(stack, budget, steps, is_random, start=start, **given)
                 inputs.update(zip(stack.rows, outcome.x.numpy(), strict=True))
                 without_gradient += stack.rows[(outcome.no_gradient | outcome.nan_gradient).numpy()].tolist()
+                seemed_broken += stack.rows[outcome.seemed_broken.numpy()].tolist()
                 calls[stack.rows] += outcome.calls.numpy() if self.victim else 0
         except NoGradientError:
             if self.victim is None:
@@ -140,7 +145,7 @@ class PlannedAttack:
             return Found({row: window.inputs[row] for row in rows}, rows.tolist(), calls)
         if self.is_cut:
             return Found({row: window.inputs[row] for row in rows}, rows.tolist(), calls)
-        return Found(inputs, without_gradient if self.victim else [], calls)
+        return Found(inputs, without_gradient if self.victim else [], calls, seemed_broken)
 
     def nearest_allowed(self, window: Window, inputs: Mapping[int, np.ndarray], budgets: np.ndarray) -> dict[int, Any]:
         """Moves inputs, which go by row, to points within each row's budget that can be stored."""

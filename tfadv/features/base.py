@@ -16,12 +16,14 @@ class Features(abc.ABC):
         input_shape: one example's shape, if it is a user's model that tells.
         fusable: whether XLA should compile the network.
         full_size: whether it will see images that have not been shrunk. Set it before the first call.
+        max_pixels: the most that one view may have.
         size: the height and width, if it accepts only one.
     """
 
     name: str
     input_shape: tuple[int | None, ...] | None = None
     fusable = False
+    max_pixels = 4_000_000  # VGG16's gradient takes about 2 kB for each pixel that it sees.
     full_size = False
     size: tuple[int, int] | None = None
 

@@ -4,6 +4,7 @@ Reference: Oquab et al., "DINOv2: Learning Robust Visual Features without Superv
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, override
@@ -14,6 +15,7 @@ import safetensors
 import safetensors.numpy
 import tensorflow as tf
 from keras import layers
+from keras.initializers import Constant
 
 from tfadv.core.tensors import axis_size
 from tfadv.engine import views
@@ -26,24 +28,34 @@ _HEAD_WIDTH = 64
 _ARRAYS_IN_A_BLOCK = 12
 
 
+# The weights are given as initial values, since an assignment inside one replica would not reach the other devices.
+def _dense(kernel: np.ndarray, bias: np.ndarray, activation: str | None = None) -> keras.Layer:
+    initial = {"kernel_initializer": Constant(kernel), "bias_initializer": Constant(bias)}
+    layer = layers.Dense(len(bias), activation, dtype="float32", **initial)
+    layer.build((None, None, len(kernel)))
+    return layer
+
+
+def _norm(scale: np.ndarray, shift: np.ndarray) -> keras.Layer:
+    initial = {"gamma_initializer": Constant(scale), "beta_initializer": Constant(shift)}
+    layer = layers.LayerNormalization(epsilon=1e-6, dtype="float32", **initial)
+    layer.build((None, None, len(scale)))
+    return layer
+
+
 class Block(keras.Layer):
     """Self-attention and a two-layer network, each added to the tokens.
 
     The gradient treats the attention weights as constants. That is cheaper, and transfers as well.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         super().__init__(dtype="float32")
-        self.width = width
-        dense = functools.partial(layers.Dense, kernel_initializer="zeros", dtype="float32")
-        norm = functools.partial(layers.LayerNormalization, epsilon=1e-6, dtype="float32")
-        self.first_norm, self.queries_keys_values, self.projection = norm(), dense(3 * width), dense(width)
-        self.second_norm, self.expansion, self.reduction = norm(), dense(4 * width, "gelu"), dense(width)
-
-    def build(self, shape: Any) -> None:
-        for layer in (self.first_norm, self.queries_keys_values, self.projection, self.second_norm, self.expansion):
-            layer.build(shape)
-        self.reduction.build((*shape[:-1], 4 * self.width))
+        self.width = len(arrays[0])
+        self.first_norm, self.queries_keys_values = _norm(*arrays[:2]), _dense(arrays[2], arrays[3])
+        self.projection, self.second_norm = _dense(arrays[4], arrays[5]), _norm(*arrays[6:8])
+        self.expansion, self.reduction = _dense(arrays[8], arrays[9], "gelu"), _dense(arrays[10], arrays[11])
+        self.built = True
 
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
         batch, count = axis_size(tokens, 0), axis_size(tokens, 1)
@@ -65,17 +77,12 @@ class Transformer(keras.Layer):
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         super().__init__(name=NAME, dtype="float32", trainable=False)
-        class_token, positions, kernel, *_ = arrays
-        self.width = width = kernel.shape[-1]
-        self.class_token = self.add_weight(class_token.shape, "zeros")
-        self.positions = self.add_weight(positions.shape, "zeros")
-        self.embedding = layers.Dense(width, kernel_initializer="zeros", dtype="float32")
-        self.blocks = [Block(width) for _ in range(len(arrays) // _ARRAYS_IN_A_BLOCK)]
-        self.norm = layers.LayerNormalization(epsilon=1e-6, dtype="float32")
-        self.embedding.build((None, None, len(kernel)))
-        for layer in (*self.blocks, self.norm):
-            layer.build((None, None, width))
-        self.set_weights(arrays)
+        class_token, positions, kernel, bias, *blocks, scale, shift = arrays
+        self.width = len(bias)
+        self.class_token = self.add_weight(class_token.shape, Constant(class_token))
+        self.positions = self.add_weight(positions.shape, Constant(positions))
+        self.embedding, self.norm = _dense(kernel, bias), _norm(scale, shift)
+        self.blocks = [Block(block) for block in itertools.batched(blocks, _ARRAYS_IN_A_BLOCK, strict=True)]
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -99,6 +106,7 @@ class DINOv2(Features):
     """
 
     name = "DINOv2"
+    max_pixels = 600_000  # Attention takes memory by the square of this: about 3 GB here.
 
     def __init__(self, load: Callable[[], list[np.ndarray]]) -> None:
         self._load = load

@@ -14,6 +14,7 @@ class Pair(Features):
     """Both networks see the same images, and `dinov2_share` of each gradient comes from the second."""
 
     name = "VGG16 and DINOv2"
+    max_pixels = dinov2.DINOv2.max_pixels
     dinov2_share = 0.7
 
     def __init__(self, vgg16: VGG16, transformer: dinov2.DINOv2) -> None:

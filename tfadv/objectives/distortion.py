@@ -24,7 +24,7 @@ type Measure = Callable[[Layers, Layers, Layers], tuple[Layers, tf.Tensor]]
 class FeatureObjective(Objective):
     """Runs a feature network on images whose values range from `low` to `high`. A subclass says what to raise."""
 
-    prepares_every_step = False  # Set this for a view that never repeats.
+    prepares_every_step = False  # Set this if no clean view serves more than one step.
 
     def __init__(self, features: Features, low: tf.Tensor, high: tf.Tensor) -> None:
         self._features, self._range = features.snapshot() if features.fusable else features, (low, high)
@@ -52,7 +52,7 @@ class FeatureObjective(Objective):
         if not self._features.fusable:
             return self.reference(self._features(clean, *self._range))
         programs = _shared_programs(self._features, self.measure)
-        if self.prepares_every_step:
+        if self.prepares_every_step or not hardware.current().xla:
             return self.reference(programs.features(clean, *self._range))
         # Compiling takes most of a first call. One gradient for nothing costs far less than a second program.
         zeros = self._features.zeros(clean)

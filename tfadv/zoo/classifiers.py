@@ -68,7 +68,7 @@ def _resized_input(size: int) -> keras.KerasTensor:
     resized = layers.Resizing(size, size, antialias=True)(keras.Input((None, None, 3), name="images"))
     # XLA has no antialiased resize, and on a GPU Keras uses XLA unless a layer rules it out. This layer changes
     # nothing, and it rules XLA out also in a saved copy, which a flag on the resizing layer would not.
-    return layers.RandomTranslation(0, 0, name="no_xla")(resized)
+    return layers.RandomTranslation(0, 0, name="no_xla")(resized, training=False)
 
 
 def _application(build: type, inputs: keras.KerasTensor, name: str) -> keras.Model:
