@@ -27,7 +27,7 @@ def main():
     args = parser.parse_args()
     print(f"TensorFlow {tf.__version__}, oneDNN {os.environ.get('TF_ENABLE_ONEDNN_OPTS')}")
     image = common.imagenet(slice(40, 41))[0].astype(np.float32)
-    nrdm = tfadv.NRDM(epsilon=16, value_range=(0, 255))
+    nrdm = tfadv.NRDM(preset="dense", epsilon=16, value_range=(0, 255))
 
     calls = {"live layer": lambda: nrdm(image).numpy()}
     first = [common.seconds(calls["live layer"])]

@@ -105,10 +105,7 @@ def test_a_folder_is_carried_on_with_the_default_that_began_it(copy, capsys, vgg
     assert main([*arguments, "--epsilon", "4"]) != 0 and main([*arguments, "--preset", "ssp"]) != 0
 
 
-def test_a_generator_without_named_weights_keeps_its_objective():
-    config = tfadv.Generator(epsilon=16, value_range=(0, 255), size=8, width=4).get_config()
-    assert tfadv.Generator.from_config(config).teacher().recipe.channel_weights == "conv3_3-pairs-1"
-    del config["channel_weights"]
-    recipe = tfadv.Generator.from_config(config).teacher().recipe
+def test_a_generators_default_objective_stays_the_same():
+    recipe = tfadv.Generator(epsilon=16, value_range=(0, 255), size=8, width=4).teacher().recipe
     assert (recipe.sizes, recipe.detail_sizes, recipe.amplification) == ((128, 160, 192), None, 1)
     assert len(recipe.channel_weights) == 256 and not recipe.smooth_pooling

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
         def after_step(_: int, logs: dict[str, Any]) -> None:
             nonlocal saved_at
-            bar.set_postfix_str(f"score {float(logs['score']):.3g}", refresh=False)
+            bar.set_postfix_str(f"distortion {float(logs['score']):.3g}", refresh=False)
             bar.update()
             if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
                 generator.save(args.out)
@@ -111,12 +111,12 @@ def _start(args: argparse.Namespace) -> Any:
     import keras
 
     from tfadv.attacks.nrdm import NRDM
-    from tfadv.training.generator import Generator
+    from tfadv.training.generator import OBJECTIVE, Generator
     from tfadv.victims.loading import check_archive
 
     budget = {"epsilon": args.epsilon, "value_range": (0, 255)}
     if not args.out.exists():
-        teacher = args.weights and NRDM(weights=args.weights, **budget)
+        teacher = args.weights and NRDM(weights=args.weights, **budget, **OBJECTIVE)
         return Generator(attack=teacher, seed=args.seed, **budget)
     check_archive(args.out)
     generator = keras.saving.load_model(args.out)

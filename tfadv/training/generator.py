@@ -23,12 +23,8 @@ from tfadv.victims.graph.keras_internals import mark_higher_as_better
 
 _STRIDE = 8
 _LEARNING_RATE = 2e-3
-# A saved generator rebuilds its default objective from its `channel_weights`, so these settings must never change.
-_PAIRS = "conv3_3-pairs-1"
-_OBJECTIVES: dict[str | None, dict[str, Any]] = {
-    _PAIRS: {"channel_weights": _PAIRS, "sizes": (144, 192), "amplification": 2, "smooth_pooling": True},
-    None: {"preset": "dense", "sizes": (128, 160, 192), "amplification": 1, "smooth_pooling": False},
-}
+# A saved generator rebuilds its default objective from these settings and that preset's weights, so keep both fixed.
+OBJECTIVE: dict[str, Any] = {"preset": "dense", "sizes": (128, 160, 192), "amplification": 1, "smooth_pooling": False}
 
 
 @dataclasses.dataclass
@@ -52,9 +48,8 @@ class Generator(Attack, AttackModel):
 
     Args:
         epsilon, norm, threat, value_range: as for every `Attack`.
-        attack: the attack whose objective `fit` raises. By default that is NRDM's. For an attack that holds a model,
-            `fit` may also get labels.
-        channel_weights: those of the default objective. `None` gives the `"dense"` preset's, without amplification.
+        attack: the attack whose objective `fit` raises. By default that is NRDM's `"dense"` preset, without
+            amplification. For an attack that holds a model, `fit` may also get labels.
         size: the network sees the image as a square with this side, a multiple of 8. Its output is stretched back.
         width: the number of channels at the lowest resolution.
         seed: decides the first weights.
@@ -65,17 +60,13 @@ class Generator(Attack, AttackModel):
         *,
         value_range: Any,
         attack: Attack | None = None,
-        channel_weights: str | None = _PAIRS,
         size: int = 160,
         width: int = 64,
         **kwargs: Any,
     ) -> None:
         super().__init__(value_range=ranges.read(value_range, needed_by="A generator"), steps=1, **kwargs)
         budget: Any = {"threat": self.threat, "value_range": value_range}
-        if channel_weights not in list(_OBJECTIVES):
-            raise ValueError(f"channel_weights must be {_PAIRS!r} or None. For other weights, give attack=NRDM(...).")
-        self._channel_weights = channel_weights if attack is None else None
-        teacher = NRDM(**budget, **_OBJECTIVES[channel_weights]) if attack is None else arguments.restore(attack)
+        teacher = NRDM(**budget, **OBJECTIVE) if attack is None else arguments.restore(attack)
         if not isinstance(teacher, Attack) or teacher.value_range != self.value_range:
             raise ValueError(f"attack must be a tfadv attack with value_range={self.value_range}.")
         if arguments.whole_number("size", size, _STRIDE) % _STRIDE:
@@ -118,12 +109,10 @@ class Generator(Attack, AttackModel):
     def get_config(self) -> dict[str, Any]:
         config = {name: value for name, value in super().get_config().items() if name != "steps"}
         teacher = self._teacher.attack if self._teacher.given else None
-        objective = {"attack": teacher, "channel_weights": self._channel_weights}
-        return {**config, **objective, "size": self._size, "width": self._width}
+        return {**config, "attack": teacher, "size": self._size, "width": self._width}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        config = {"channel_weights": None, **config}  # A file without this setting was trained that way.
         return cls(**config)
 
     @override
