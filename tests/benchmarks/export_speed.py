@@ -1,4 +1,4 @@
-"""The default NRDM export's time for one image, beside the live layer's. Run it with TF_ENABLE_ONEDNN_OPTS=1 and 0."""
+"""The dense NRDM export's time for one image, beside the live layer's. Run it with TF_ENABLE_ONEDNN_OPTS=1 and 0."""
 
 import argparse
 import os
