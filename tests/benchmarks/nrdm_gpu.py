@@ -15,8 +15,9 @@ import numpy as np
 from tests.benchmarks import common
 
 SHAPES = [(batch, 224, 224, 3) for batch in (1, 8, 64)]
-ATTACKS = {preset: {"preset": preset} for preset in ("default", "paper", "paper-dim", "ssp")}
-ATTACKS["default-bfloat16"] = {"mixed_precision": True}
+# XLA cannot compile the whole loop of a preset whose views change in size.
+ATTACKS = {preset: {"preset": preset} for preset in ("paper", "paper-dim", "ssp")}
+ATTACKS["paper-dim-bfloat16"] = {"preset": "paper-dim", "mixed_precision": True}
 PRECISIONS = ("float32", "bfloat16")
 BATCH = 16
 
@@ -41,7 +42,9 @@ def export(folder):
         return Distortion(layer._features, tf.constant(0.0), tf.constant(255.0), None).read(x, (clean,), None).gradient
 
     def whole_attack(layer, x, keys):
-        return layer.perturb(Batch(x, tf.uint8, tf.fill([BATCH], 16.0), keys, {}), tf.constant(layer.steps)).x
+        # XLA needs sizes that are constants, so the search runs on the whole batch and not in chunks.
+        allowed = layer.allowed(Batch(x, tf.uint8, tf.fill([BATCH], 16.0), keys, {}))
+        return layer._search().run(allowed, keys, tf.constant(layer.steps)).x
 
     folder.mkdir(parents=True, exist_ok=True)
     images = tf.cast(common.imagenet(common.TEST)[0], tf.float32)
