@@ -79,7 +79,7 @@ def read_preset(name: str, features: Any, network: Features, value_range: Any) -
         default.update(amplification=2, smooth_pooling=True, desaturation=0.3)
     dense = {**default, "detail_sizes": (384, 160, 512)} if isinstance(vgg16, VGG16) else dict(default)
     if isinstance(vgg16, VGG16) and custom.is_built_in(features) and vgg16.layers == ("conv3_3",):
-        # The weights were fitted for these very filters, and those for pairs also for these steps and sizes.
+        # The weights were fitted for these very filters.
         dense["channel_weights"] = fitted.single_weights()
         steps, default = 8, {**default, "sizes": (144, 192), "channel_weights": "conv3_3-pairs-1"}
     strong = {**default, **strong}

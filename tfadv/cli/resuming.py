@@ -44,8 +44,9 @@ def settings(attack: Attack, file: str | None) -> dict[str, Any]:
 
 def as_begun(attack: Attack, args: argparse.Namespace) -> Attack:
     """The attack or, if an earlier form of its NRDM preset began the folder, that form."""
-    earlier, content = _EARLIER_PRESETS.get(args.preset or "default"), stored_settings(args.out)
-    if (args.attack or "nrdm").lower() != "nrdm" or args.model or earlier is None or content is None:
+    is_nrdm = (args.attack or "nrdm").lower() == "nrdm" and not args.model
+    earlier = _EARLIER_PRESETS.get(args.preset or "default")
+    if not is_nrdm or earlier is None or (content := stored_settings(args.out)) is None:
         return attack
     (features, steps), (_, stored) = earlier, content
     if stored.get("file") or stored.get("features") != features or not isinstance(stored.get("channel_weights"), list):

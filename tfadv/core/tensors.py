@@ -48,6 +48,11 @@ def unit_length(x: tf.Tensor) -> tf.Tensor:
     return divide_by(x, tf.sqrt(tf.reduce_sum(tf.square(x), example_axes(x))))
 
 
+def unit_sum(x: tf.Tensor) -> tf.Tensor:
+    """Scales each example so that its magnitudes sum to 1, and leaves one of zeros as it is."""
+    return divide_by(x, tf.reduce_sum(tf.abs(x), example_axes(x)))
+
+
 def count(flags: tf.Tensor, axis: int | list[int]) -> tf.Tensor:
     """The number of true flags, as a float."""
     return tf.reduce_sum(tf.cast(flags, tf.float32), axis)

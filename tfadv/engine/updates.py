@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfadv.core.tensors import divide_by, example_axes
+from tfadv.core.tensors import unit_sum
 from tfadv.threats.allowed import AllowedSet
 
 
@@ -55,7 +55,7 @@ def _stateless(function: Callable[[tf.Tensor, Step], tf.Tensor]) -> Update:
 
 def with_momentum(gradient: tf.Tensor, past: tf.Tensor, decay: tf.Tensor | float) -> tf.Tensor:
     """`decay * past + g / sum(|g|)`, equation 3 of the NRDM paper."""
-    return decay * past + divide_by(gradient, tf.reduce_sum(tf.abs(gradient), example_axes(gradient)))
+    return decay * past + unit_sum(gradient)
 
 
 def momentum(decay: float) -> Update:

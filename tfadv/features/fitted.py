@@ -33,6 +33,7 @@ def pair_weights(name: str) -> FittedWeights:
         return FittedWeights(**{key: array.astype(np.float32) for key, array in np.load(file).items()})
 
 
+@functools.cache
 def single_weights() -> np.ndarray:
     """One weight for each channel."""
     with importlib.resources.files(__package__).joinpath("conv3_3_channel_weights.txt").open() as file:

@@ -121,6 +121,6 @@ def _from_format_1(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any
     def filled(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        return (_LEFT_OUT_OF_FORMAT_1 if "desaturation" in part else {}) | {key: filled(part[key]) for key in part}
+        return (_LEFT_OUT_OF_FORMAT_1 if "channel_weights" in part else {}) | {key: filled(part[key]) for key in part}
 
     return filled(stored) | {"file": new["file"]} | ({"weights": None} if new["weights"] is None else {})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, override
 
 import tensorflow as tf
 
-from tfadv.core.tensors import divide_by, example_axes
+from tfadv.core.tensors import divide_by, example_axes, unit_sum
 from tfadv.engine import hardware
 from tfadv.engine.gradients import differentiate
 from tfadv.engine.objective import Objective, Reading
@@ -206,10 +206,7 @@ class Blend(Objective):
     @override
     def read(self, x: tf.Tensor, context: Any, progress: tf.Tensor) -> Reading:
         readings = [part.read(x, own, progress) for part, own in zip(self.parts, context, strict=True)]
-        gradients = [
-            share * divide_by(one.gradient, tf.reduce_sum(tf.abs(one.gradient), example_axes(x)))
-            for one, share in zip(readings, self.shares, strict=True)
-        ]
+        gradients = [share * unit_sum(one.gradient) for one, share in zip(readings, self.shares, strict=True)]
         return Reading(tf.add_n(gradients), readings[-1].score)
 
 
